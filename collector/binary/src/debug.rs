@@ -1,0 +1,245 @@
+//! What DWARF adds to symbols: generic arguments, source files and lines. Nothing depends on its being there.
+
+use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian, UnitOffset};
+use object::{Object, ObjectSection};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use testimpact_schemas::probe::Address;
+use testimpact_schemas::{Digest, Hasher, Place, Roots};
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
+type Unit<'a> = gimli::Unit<Bytes<'a>>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Source {
+    /// A digest of the function's own name with its generic arguments.
+    pub arguments: Option<Digest>,
+    /// An index into [`Sources::files`].
+    pub file: Option<u32>,
+    pub line: u32,
+}
+
+#[derive(Default)]
+pub struct Sources {
+    pub files: Vec<Place>,
+    pub functions: FxHashMap<Address, Source>,
+}
+
+pub struct DebugInfo<'a>(DwarfSections<Cow<'a, [u8]>>);
+
+impl<'a> DebugInfo<'a> {
+    pub fn load(bytes: &'a [u8]) -> DebugInfo<'a> {
+        use gimli::SectionId::{DebugAranges, DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugTypes};
+        let file = object::File::parse(bytes).ok();
+        let section = |id: gimli::SectionId| {
+            let wanted = ![DebugAranges, DebugLoc, DebugLocLists, DebugMacinfo, DebugMacro, DebugTypes].contains(&id);
+            let section = file.as_ref().filter(|_| wanted).and_then(|file| file.section_by_name(id.name()));
+            // A compressed section states its own size, which a damaged file can make enormous.
+            let data = section
+                .and_then(|it| it.compressed_data().ok())
+                .filter(|it| it.uncompressed_size / 1000 <= it.data.len() as u64);
+            Ok::<_, std::convert::Infallible>(data.and_then(|it| it.decompress().ok()).unwrap_or_default())
+        };
+        let Ok(sections) = DwarfSections::load(section);
+        DebugInfo(sections)
+    }
+
+    fn dwarf(&self) -> Dwarf<'_> {
+        self.0.borrow(|section| Bytes::new(section, LittleEndian))
+    }
+
+    pub fn sources(&self, roots: &Roots) -> Sources {
+        let dwarf = self.dwarf();
+        let headers = headers(&dwarf);
+        let units: Vec<_> = headers.par_iter().filter_map(|header| read_unit(&dwarf, &headers, *header).ok()).collect();
+        let mut sources = Sources::default();
+        let mut numbers = FxHashMap::default();
+        for unit in units {
+            let mut number = |path: PathBuf| {
+                *numbers.entry(path).or_insert_with_key(|path| {
+                    sources.files.push(roots.place(path));
+                    sources.files.len() as u32 - 1
+                })
+            };
+            let files: Vec<u32> = unit.files.into_iter().map(&mut number).collect();
+            for (address, source) in unit.functions {
+                let source = Source { file: source.file.map(|file| files[file as usize]), ..source };
+                sources.functions.entry(address).or_insert(source);
+            }
+        }
+        sources
+    }
+
+    /// For each of `functions` that was compiled without optimisation: where each stretch of its code starts, and the
+    /// file and line that it came from.
+    pub fn unoptimised_lines(&self, functions: &[Range<Address>]) -> Vec<Vec<(Address, (u64, u64))>> {
+        let dwarf = self.dwarf();
+        let mut lines = vec![Vec::new(); functions.len()];
+        for unit in headers(&dwarf).into_iter().filter_map(|header| dwarf.unit(header).ok()) {
+            let root =
+                unit.entries_tree(None).and_then(|mut tree| tree.root()?.entry().attr_value(gimli::DW_AT_producer));
+            let producer = root
+                .ok()
+                .flatten()
+                .and_then(|value| dwarf.attr_string(&unit, value).ok())
+                .map(|it| it.to_string_lossy());
+            let level = producer.as_deref().and_then(|it| it.split(' ').rfind(|flag| flag.starts_with("-O")));
+            let Some(program) = unit.line_program.clone().filter(|_| level.is_none_or(|level| level == "-O0")) else {
+                continue;
+            };
+            let mut rows = program.rows();
+            while let Ok(Some((_, row))) = rows.next_row() {
+                let address = Address(row.address());
+                let index = functions.partition_point(|function| function.end <= address);
+                if !row.end_sequence() && functions.get(index).is_some_and(|function| function.contains(&address)) {
+                    lines[index].push((address, (row.file_index(), row.line().map_or(0, |line| line.get()))));
+                }
+            }
+        }
+        lines
+    }
+}
+
+fn headers<'a>(dwarf: &Dwarf<'a>) -> Vec<gimli::UnitHeader<Bytes<'a>>> {
+    let mut units = dwarf.units();
+    std::iter::from_fn(|| units.next().ok()?).collect()
+}
+
+#[derive(Default)]
+struct UnitSources {
+    files: Vec<PathBuf>,
+    numbers: FxHashMap<(gimli::UnitSectionOffset, u64), u32>,
+    functions: Vec<(Address, Source)>,
+}
+
+fn read_unit<'a>(
+    dwarf: &Dwarf<'a>,
+    headers: &[gimli::UnitHeader<Bytes<'a>>],
+    header: gimli::UnitHeader<Bytes<'a>>,
+) -> gimli::Result<UnitSources> {
+    let unit = dwarf.unit(header)?;
+    let mut found = UnitSources::default();
+    // The precompiled standard library is in every program, and nobody edits it.
+    if unit.comp_dir.is_some_and(|folder| folder.starts_with(b"/rustc/")) {
+        return Ok(found);
+    }
+    let mut others = FxHashMap::default();
+    let mut entries = unit.entries_raw(None)?;
+    while !entries.is_empty() {
+        let offset = entries.next_offset();
+        let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+        let has_code =
+            |it: &gimli::AttributeSpecification| matches!(it.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges);
+        entries.skip_attributes(abbreviation.attributes())?;
+        if abbreviation.tag() != gimli::DW_TAG_subprogram || !abbreviation.attributes().iter().any(has_code) {
+            continue;
+        }
+        let mut ranges = dwarf.die_ranges(&unit, &unit.entry(offset)?)?;
+        // The linker leaves functions that it dropped at address 0, where most of them are.
+        let Some(first) = ranges.next().ok().flatten().filter(|range| range.begin > 1) else { continue };
+        let mut source = Source::default();
+        let mut next = found.describe(dwarf, &unit, offset, &mut source)?;
+        // An instance names its abstract origin, which names its declaration.
+        for _ in 0..3 {
+            let Some(offset) = next else { break };
+            let index = headers.partition_point(|it| it.offset() <= offset.into()).saturating_sub(1);
+            let Some(inner) = offset.to_unit_offset(&headers[index]) else { break };
+            let owner = if headers[index].offset() == header.offset() {
+                &unit
+            } else {
+                match others.entry(index) {
+                    std::collections::hash_map::Entry::Occupied(known) => &*known.into_mut(),
+                    std::collections::hash_map::Entry::Vacant(new) => &*new.insert(dwarf.unit(headers[index])?),
+                }
+            };
+            next = found.describe(dwarf, owner, inner, &mut source)?;
+        }
+        found.functions.push((Address(first.begin), source));
+        while let Ok(Some(part)) = ranges.next() {
+            found.functions.push((Address(part.begin), source));
+        }
+    }
+    Ok(found)
+}
+
+impl UnitSources {
+    /// Fills what `source` lacks from one entry, and returns the entry that it refers to for the rest.
+    fn describe<'a>(
+        &mut self,
+        dwarf: &Dwarf<'a>,
+        unit: &Unit<'a>,
+        offset: UnitOffset,
+        source: &mut Source,
+    ) -> gimli::Result<Option<gimli::DebugInfoOffset>> {
+        let mut entries = unit.entries_raw(Some(offset))?;
+        let mut next = None;
+        for &specification in entries.read_abbreviation()?.map_or(&[][..], |it| it.attributes()) {
+            let attribute = entries.read_attribute(specification)?;
+            match (attribute.name(), attribute.value()) {
+                (gimli::DW_AT_name, name) if source.arguments.is_none() => {
+                    source.arguments = dwarf.attr_string(unit, name).ok().map(|name| without_impl_numbers(&name));
+                }
+                (gimli::DW_AT_decl_file, AttributeValue::FileIndex(index)) if source.file.is_none() => {
+                    let files = &mut self.files;
+                    source.file = Some(*self.numbers.entry((unit.header.offset(), index)).or_insert_with(|| {
+                        files.push(file_path(dwarf, unit, index).unwrap_or_default());
+                        files.len() as u32 - 1
+                    }));
+                }
+                (gimli::DW_AT_decl_line, line) if source.line == 0 => {
+                    source.line = line.udata_value().unwrap_or(0) as u32
+                }
+                (gimli::DW_AT_specification | gimli::DW_AT_abstract_origin, target) => {
+                    next = match target {
+                        AttributeValue::UnitRef(inner) => inner.to_debug_info_offset(&unit.header),
+                        AttributeValue::DebugInfoRef(outer) => Some(outer),
+                        _ => None,
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(next)
+    }
+}
+
+/// `{impl#N}` is renumbered whenever an `impl` block is added above it.
+fn without_impl_numbers(name: &[u8]) -> Digest {
+    let mut digest = Hasher::default();
+    for piece in name.split_inclusive(|&byte| byte == b'}') {
+        let number = memchr::memrchr(b'#', piece).filter(|&hash| piece[..hash].ends_with(b"{impl"));
+        digest.bytes(&piece[..number.unwrap_or(piece.len())]);
+    }
+    digest.finish()
+}
+
+fn file_path<'a>(dwarf: &Dwarf<'a>, unit: &Unit<'a>, index: u64) -> Option<PathBuf> {
+    let header = unit.line_program.as_ref()?.header();
+    let file = header.file(index)?;
+    let text = |value| dwarf.attr_string(unit, value).ok();
+    let parts = [unit.comp_dir, file.directory(header).and_then(text), text(file.path_name())];
+    let joined: PathBuf = parts.into_iter().flatten().map(|part| OsStr::from_bytes(part.slice())).collect();
+    Some(testimpact_schemas::place::tidy(&joined))
+}
+
+/// The separate debug file of the program at `path`, looked for where debuggers look. It must have the same build id.
+pub fn debug_file(path: &Path, program: &[u8]) -> Option<memmap2::Mmap> {
+    let file = object::File::parse(program).ok().filter(|file| !file.has_debug_symbols())?;
+    let (id, folder) = (file.build_id().ok()??, path.parent()?);
+    let hex: String = id.iter().map(|byte| format!("{byte:02x}")).collect();
+    let mut candidates =
+        vec![Path::new("/usr/lib/debug/.build-id").join(hex.get(..2)?).join(format!("{}.debug", &hex[2..]))];
+    if let Some((name, _)) = file.gnu_debuglink().ok()? {
+        candidates.extend([folder.to_owned(), folder.join(".debug")].map(|it| it.join(OsStr::from_bytes(name))));
+    }
+    candidates.into_iter().find_map(|candidate| {
+        let debug = crate::map_file(&std::fs::File::open(candidate).ok()?).ok()?;
+        (object::File::parse(&debug[..]).ok()?.build_id().ok()? == Some(id)).then_some(debug)
+    })
+}

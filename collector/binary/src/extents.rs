@@ -1,0 +1,314 @@
+//! Where objects start and end. Most of Rust's constants, and C's literals, have no symbol to say so.
+//!
+//! The attractive answer, "up to the next address that something refers to", is wrong when that address points into
+//! the object. So each such address is a cut with a strength, and an object runs on past the cuts that are too weak to
+//! end it. When in doubt we take more: that costs a needless test, where taking less could skip a failing one.
+
+use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
+use crate::functions::{Code, Function, FunctionIndex, Origin};
+use crate::x86::scan::{Reference, Usage};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+use testimpact_schemas::probe::Address;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Cut {
+    /// May be inside an object, and so ends none.
+    Soft,
+    /// The start of an object, unless constant evaluation made a pointer into one.
+    Plain,
+    /// The start of some text.
+    Text,
+    /// The edge of a section, a symbol, or something whose size is known.
+    Hard,
+}
+
+/// The size of `core::panic::Location`.
+pub const LOCATION: u64 = 24;
+/// How far optimised code is taken to point before a table that it indexes, as in `table[c - 'a']`.
+const BIAS: u64 = 1024;
+
+/// How a pointer is used, as far as we can tell.
+#[derive(Clone, Copy)]
+pub struct Use {
+    pub origin: Origin,
+    pub length: Option<u64>,
+    pub stride: Option<u8>,
+    pub bound: Option<u32>,
+}
+
+impl Use {
+    pub fn by(function: &Function, reference: &Reference) -> Use {
+        Use { origin: function.origin, length: reference.length, stride: reference.stride, bound: reference.bound }
+    }
+
+    /// A pointer in data. If it is half of a slice, the length comes next.
+    pub fn stored(elf: &Elf, slot: Address) -> Use {
+        let is_number = elf.role_at(slot) != Some(Role::Got) && elf.pointer_at(slot + 8).is_none();
+        let length = elf.word(slot + 8).filter(|&length| is_number && length > 0);
+        Use { origin: Origin::Literal, length, stride: None, bound: None }
+    }
+}
+
+/// libtest's table of tests, which `main` hands to the harness.
+pub struct TestTable {
+    pub main: FunctionIndex,
+    pub range: Range<Address>,
+    pub descriptors: Vec<Address>,
+}
+
+pub struct Extents<'a> {
+    elf: &'a Elf<'a>,
+    /// Sorted. Chunk `n` runs from cut `n` to cut `n + 1`.
+    pub cuts: Vec<(Address, Cut)>,
+    /// Jump tables and other tables of 32-bit offsets from their own start, with where each entry points.
+    pub offset_tables: FxHashMap<Address, Vec<Address>>,
+    pub test_table: Option<TestTable>,
+}
+
+impl<'a> Extents<'a> {
+    pub fn find(elf: &'a Elf<'a>, code: &Code) -> Extents<'a> {
+        let mut extents = Extents { elf, cuts: Vec::new(), offset_tables: FxHashMap::default(), test_table: None };
+        for section in &elf.sections {
+            extents.cut_out(section.range.clone());
+        }
+        for object in &elf.objects {
+            extents.cut_out(object.start..object.end());
+        }
+        for (_, function) in code.iter() {
+            let registration = function.registration.iter().flat_map(|scan| &scan.references);
+            for reference in function.scan.references.iter().chain(registration) {
+                let certain = reference.usage == Usage::Pointer && function.origin != Origin::Folded;
+                if matches!(reference.usage, Usage::Pointer | Usage::Guess) {
+                    extents.cut_at(reference.target, reference.length, certain);
+                }
+            }
+        }
+        for &(slot, pointee) in &elf.pointers {
+            if let Pointee::Local(target) | Pointee::Guessed(target) = pointee {
+                extents.cut_at(target, Use::stored(elf, slot).length, matches!(pointee, Pointee::Local(_)));
+            }
+        }
+        extents.settle();
+        extents.find_offset_tables(code);
+        extents.find_pools(code);
+        extents.find_test_table(code);
+        extents.settle();
+        extents
+    }
+
+    fn settle(&mut self) {
+        self.cuts.sort_unstable_by_key(|&(address, cut)| (address, std::cmp::Reverse(cut)));
+        self.cuts.dedup_by_key(|cut| cut.0);
+    }
+
+    fn cut_out(&mut self, range: Range<Address>) {
+        self.cuts.extend([(range.start, Cut::Hard), (range.end, Cut::Hard)]);
+    }
+
+    fn is_unnamed_data(&self, address: Address) -> bool {
+        self.elf.section_at(address).is_some_and(|it| it.holds_data()) && self.elf.object_at(address).is_none()
+    }
+
+    fn cut_at(&mut self, target: Address, length: Option<u64>, certain: bool) {
+        if !self.is_unnamed_data(target) {
+            return;
+        }
+        let starts_c_string = || {
+            let text = self.elf.bytes_at(target);
+            let length = text.iter().take(4096).take_while(|&&byte| is_printable(byte)).count();
+            length >= 2 && text.get(length) == Some(&0) && self.elf.bytes_at(target - 1).first() == Some(&0)
+        };
+        if certain && self.location_file(target).is_some() {
+            // An array of the user's own could hold such things too, so only what a literal pointer names is cut out.
+            self.cut_out(target..target + LOCATION);
+        } else if length.is_some_and(|length| self.text(target, length).is_some()) || starts_c_string() {
+            self.cuts.push((target, Cut::Text));
+        } else if certain || self.location_file(target).is_some() {
+            self.cuts.push((target, Cut::Plain));
+        } else {
+            self.cuts.push((target, Cut::Soft));
+        }
+    }
+
+    /// The `length` bytes at `address`, if they read as text.
+    pub fn text(&self, address: Address, length: u64) -> Option<&'a [u8]> {
+        let bytes = self.elf.bytes_at(address).get(..length as usize).filter(|bytes| !bytes.is_empty())?;
+        bytes.iter().take(4096).all(|&byte| is_printable(byte)).then_some(bytes)
+    }
+
+    /// If `slot` starts a slice that names a Rust source file, the address just past that name.
+    pub fn source_file_at(&self, slot: Address) -> Option<Address> {
+        let (name, length) = (self.elf.local_pointer_at(slot)?, self.elf.word(slot + 8)?);
+        self.text(name, length).filter(|text| text.ends_with(b".rs")).map(|_| name + length)
+    }
+
+    /// If `address` has the shape of a `Location`, the address just past its file's name.
+    pub fn location_file(&self, address: Address) -> Option<Address> {
+        let end = self.source_file_at(address)?;
+        let position = self.elf.word(address + 16).filter(|_| self.elf.pointer_at(address + 16).is_none())?;
+        (position as u32 > 0 && position >> 32 > 0).then_some(end)
+    }
+
+    /// An entry that lands in the function itself shows a jump table. Tables of strings need the instructions to say so.
+    fn find_offset_tables(&mut self, code: &Code) {
+        let mut cuts = Vec::new();
+        for (index, function) in code.iter() {
+            for reference in function.scan.references.iter().filter(|it| it.usage == Usage::Pointer) {
+                let table = reference.target;
+                let candidate = (function.scan.jumps_indirectly || reference.offsets) && table.0 % 4 == 0;
+                if !candidate || self.elf.role_at(table) != Some(Role::Constants) {
+                    continue;
+                }
+                let end = self.chunk(self.chunk_at(table)).end;
+                let bytes = self.elf.bytes_at(table);
+                let words = bytes[..bytes.len().min((end - table) as usize)].as_chunks().0.iter();
+                let targets = words.map(|word| table + i64::from(i32::from_le_bytes(*word)) as u64);
+                let is_own = |target: &Address| {
+                    // A case that cannot happen points at the function's end.
+                    *target == function.symbol.end()
+                        || code.at(*target).is_some_and(|it| {
+                            it == index
+                                || code[it].name.cold_parent().is_some()
+                                || function.name.cold_parent().is_some()
+                        })
+                };
+                let mut entries: Vec<_> = targets.clone().take_while(is_own).collect();
+                if entries.is_empty() && reference.offsets {
+                    let elsewhere =
+                        |target: &Address| !(table..end).contains(target) && self.elf.section_at(*target).is_some();
+                    entries = targets.clone().take_while(elsewhere).collect();
+                    if entries.len() < 2 || targets.skip(entries.len()).take(1).any(|next| next != table) {
+                        continue;
+                    }
+                    cuts.extend(entries.iter().filter(|&&it| self.is_unnamed_data(it)).map(|&it| (it, Cut::Soft)));
+                } else if !entries.is_empty() && self.is_unnamed_data(table) {
+                    cuts.extend([(table, Cut::Hard), (table + entries.len() as u64 * 4, Cut::Hard)]);
+                }
+                if !entries.is_empty() {
+                    self.offset_tables.insert(table, entries);
+                }
+            }
+        }
+        self.cuts.extend(cuts);
+    }
+
+    /// Linkers merge constants of 4, 8 and 16 bytes into pools. Where precompiled code loads one such constant and the
+    /// slots around it are all in use, each slot is an object of its own.
+    fn find_pools(&mut self, code: &Code) {
+        let references =
+            || code.iter().flat_map(|(_, it)| it.scan.references.iter().map(|reference| (it.origin, reference)));
+        let mut used: FxHashSet<Address> =
+            references().filter(|it| it.1.usage != Usage::Branch).map(|it| it.1.target).collect();
+        used.extend(
+            self.elf
+                .pointers
+                .iter()
+                .filter_map(|it| if let Pointee::Local(target) = it.1 { Some(target) } else { None }),
+        );
+        let mut slots = FxHashSet::default();
+        for (origin, reference) in references() {
+            let Usage::Access(size @ (4 | 8 | 16)) = reference.usage else { continue };
+            let (seed, size) = (reference.target, u64::from(size));
+            let in_pool = |slot: Address| {
+                used.contains(&slot)
+                    && self.elf.role_at(slot) == Some(Role::Constants)
+                    && self.elf.object_at(slot).is_none()
+                    && self.elf.pointers_in(&(slot..slot + size)).is_empty()
+            };
+            if origin != Origin::Precompiled || seed.0 % size != 0 || !in_pool(seed) || !slots.insert((seed, size)) {
+                continue;
+            }
+            for step in [size, size.wrapping_neg()] {
+                let mut slot = seed + step;
+                while in_pool(slot) && slots.insert((slot, size)) {
+                    slot = slot + step;
+                }
+            }
+        }
+        self.cuts.extend(slots.into_iter().map(|(slot, _)| (slot, Cut::Hard)));
+    }
+
+    fn find_test_table(&mut self, code: &Code) {
+        let elf = self.elf;
+        let handed_over = |reference: &&Reference| {
+            let callee = reference.callee.and_then(|callee| code.callee(elf, callee));
+            reference.usage != Usage::Branch && callee.is_some_and(|callee| code[callee].name.runs_test_table())
+        };
+        self.test_table = code.iter().filter(|it| it.1.name.text.ends_with("::main")).find_map(|(main, function)| {
+            let reference = function.scan.references.iter().find(handed_over)?;
+            let slots = (0..reference.length?).map(|index| reference.target + index.wrapping_mul(8));
+            let descriptors = slots.map(|slot| elf.local_pointer_at(slot)).collect::<Option<Vec<_>>>()?;
+            Some(TestTable {
+                main,
+                range: reference.target..reference.target + descriptors.len() as u64 * 8,
+                descriptors,
+            })
+        });
+        if let Some(table) = &self.test_table {
+            let edges = table.descriptors.iter().chain([&table.range.start, &table.range.end]);
+            let unnamed: Vec<_> = edges.filter(|&&it| self.is_unnamed_data(it)).map(|&it| (it, Cut::Hard)).collect();
+            self.cuts.extend(unnamed);
+        }
+    }
+
+    /// The chunk that holds `address`, which lies in a section.
+    pub fn chunk_at(&self, address: Address) -> usize {
+        self.cuts.partition_point(|cut| cut.0 <= address) - 1
+    }
+
+    pub fn chunk(&self, index: usize) -> Range<Address> {
+        self.cuts[index].0..self.cuts[index + 1].0
+    }
+
+    /// The first cut after chunk `index` that is at least as strong as `strength`, or `limit` if that comes first.
+    fn next_cut(&self, index: usize, strength: Cut, limit: Address) -> Address {
+        let cut = self.cuts[index + 1..].iter().find(|cut| cut.1 >= strength || cut.0 >= limit);
+        cut.map_or(limit, |cut| cut.0.min(limit))
+    }
+
+    /// The least that a pointer to `target`, which lies in a data section, can be used to read.
+    /// Whatever follows behind soft cuts belongs to it too.
+    pub fn reach(&self, target: Address, usage: Use) -> Range<Address> {
+        let index = self.chunk_at(target);
+        let chunk = self.chunk(index);
+        if usage.origin == Origin::Precompiled {
+            let sliced = usage.length.filter(|&length| self.text(target, length).is_some());
+            return chunk.start..chunk.end.max(target + sliced.unwrap_or(0));
+        }
+        let section = self.elf.section_at(target).map_or(chunk.clone(), |section| section.range.clone());
+        if usage.origin == Origin::Folded && usage.stride.is_some() && target < THREAD_LOCALS {
+            return (chunk.start - 1).clamp(section.start, chunk.start)..(target + BIAS).clamp(chunk.end, section.end);
+        }
+        if let Some(object) = self.elf.object_at(target).map(|index| &self.elf.objects[index]) {
+            // C passes `table - 1` around to count from one. A C++ object points into its vtable for another reason.
+            let before_next = target > object.start && chunk.end - target <= 16 && !object.name.starts_with(b"_ZT");
+            return chunk.start..if before_next { (chunk.end + 16).min(section.end) } else { chunk.end };
+        }
+        let within = |bytes: u64, strength| self.next_cut(index, strength, Address(target.0.saturating_add(bytes)));
+        let bytes = self.elf.bytes_at(target);
+        let own = &bytes[..bytes.len().min((chunk.end - target) as usize)];
+        let end = match (usage.length, usage.bound.map(u64::from)) {
+            (Some(length), _) if self.text(target, length).is_some() => target + length,
+            (Some(count), _) | (None, Some(count)) if count > 0 => {
+                // A slice or an indexed array. Its elements' size is a guess unless the index was scaled.
+                let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
+                let stride = usage.stride.filter(|&stride| stride > 1 && usage.length.is_none());
+                let element = stride.map_or(filled.div_ceil(count).next_power_of_two().max(8), u64::from);
+                within(count, Cut::Hard).max(within(count.saturating_mul(element), Cut::Text))
+            }
+            // A linker can fold one C string into the end of another.
+            _ if own.iter().filter(|&&byte| is_printable(byte)).count() * 2 >= own.len() => {
+                within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Hard)
+            }
+            _ => chunk.end,
+        };
+        // Filler before a named object is what `table - 1` points at.
+        let is_filler = own.len() < 32 && own.iter().all(|&byte| byte == 0) && self.elf.object_at(chunk.end).is_some();
+        chunk.start..end.max(chunk.end + u64::from(is_filler && usage.origin == Origin::Folded)).min(section.end)
+    }
+}
+
+fn is_printable(byte: u8) -> bool {
+    (byte >= 0x20 && byte != 0x7f && byte < 0xf5) || matches!(byte, b'\t' | b'\n' | b'\r' | 0x1b)
+}

@@ -1,0 +1,176 @@
+//! Every piece of a module's code, decoded, and how far each can be trusted to point only at the starts of objects.
+
+use crate::elf::{Elf, Pointee, Role, Symbol};
+use crate::names::Name;
+use crate::unwind::{self, Handlers};
+use crate::x86::scan::{Scan, Style, scan};
+use crate::x86::{padding_length, plt_slot, unpadded_length};
+use rayon::prelude::*;
+use std::ops::Range;
+use testimpact_schemas::probe::Address;
+
+/// An index into [`Code::functions`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionIndex(pub u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// Unoptimised Rust, which takes an object's own address and does any arithmetic at run time.
+    Literal,
+    /// The toolchain's. Its data changes only with the toolchain, which is digested separately.
+    Precompiled,
+    /// Optimised code and other languages, which may point into an object or just outside it.
+    Folded,
+}
+
+pub struct Function<'a> {
+    pub symbol: Symbol<'a>,
+    pub name: Name,
+    /// Its size and the filler after it.
+    pub room: u64,
+    pub scan: Scan,
+    pub handlers: Option<Handlers>,
+    pub origin: Origin,
+    /// Code elsewhere that registers this function as a test, and counts as part of it.
+    pub registration: Vec<Scan>,
+    /// It runs for every test but only to register one.
+    pub only_registers: bool,
+}
+
+impl Function<'_> {
+    pub fn range(&self) -> Range<Address> {
+        self.symbol.start..self.symbol.end()
+    }
+
+    /// Whether this is code between the symbols.
+    pub fn is_nameless(&self) -> bool {
+        self.symbol.name.is_empty()
+    }
+}
+
+pub struct Code<'a> {
+    /// Sorted by address.
+    pub functions: Vec<Function<'a>>,
+    starts: Vec<Address>,
+}
+
+impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
+    type Output = Function<'a>;
+    fn index(&self, index: FunctionIndex) -> &Function<'a> {
+        &self.functions[index.0 as usize]
+    }
+}
+
+impl<'a> Code<'a> {
+    pub fn read(elf: &Elf<'a>) -> Code<'a> {
+        let decode = |(symbol, room): (Symbol<'a>, u64)| Function {
+            symbol,
+            name: Name::new(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name }),
+            room,
+            scan: scan(elf, symbol.start..symbol.end()),
+            handlers: None,
+            origin: Origin::Folded,
+            registration: Vec::new(),
+            only_registers: false,
+        };
+        let mut functions: Vec<_> = pieces(elf).into_par_iter().map(decode).collect();
+        let mut handlers = unwind::handlers(elf);
+        for function in &mut functions {
+            function.handlers = handlers.remove(&function.symbol.start);
+        }
+        judge_origins(&mut functions);
+        Code { starts: functions.iter().map(|it| it.symbol.start).collect(), functions }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (FunctionIndex, &Function<'a>)> {
+        self.functions.iter().enumerate().map(|(index, function)| (FunctionIndex(index as u32), function))
+    }
+
+    /// The function that holds `address`, or whose filler does.
+    pub fn at(&self, address: Address) -> Option<FunctionIndex> {
+        let index = self.starts.partition_point(|&start| start <= address).checked_sub(1)?;
+        (address - self.starts[index] < self.functions[index].room).then_some(FunctionIndex(index as u32))
+    }
+
+    /// The function of this module that a call to `address`, or through the slot there, reaches.
+    pub fn callee(&self, elf: &Elf, address: Address) -> Option<FunctionIndex> {
+        match through_tables(elf, address) {
+            Pointee::Local(target) | Pointee::Guessed(target) => self.at(target),
+            _ => None,
+        }
+    }
+}
+
+/// What a PLT entry or GOT slot stands for. Any other address stands for itself.
+pub fn through_tables<'a>(elf: &Elf<'a>, address: Address) -> Pointee<'a> {
+    let slot = match elf.role_at(address) {
+        Some(Role::Plt) => plt_slot(elf.bytes_at(address), address),
+        Some(Role::Got) => Some(address),
+        _ => None,
+    };
+    slot.and_then(|slot| elf.pointer_at(slot)).unwrap_or(Pointee::Local(address))
+}
+
+/// Divides the code sections among their symbols, and makes nameless functions of what is left.
+fn pieces<'a>(elf: &Elf<'a>) -> Vec<(Symbol<'a>, u64)> {
+    let mut pieces: Vec<(Symbol, u64)> = Vec::with_capacity(elf.functions.len());
+    for section in elf.sections.iter().filter(|section| section.role == Role::Code) {
+        let bytes = |range: Range<Address>| &elf.bytes_at(range.start)[..(range.end - range.start) as usize];
+        let first = elf.functions.partition_point(|symbol| symbol.start < section.range.start);
+        let symbols = &elf.functions[first..elf.functions.partition_point(|symbol| symbol.start < section.range.end)];
+        let nameless = |start| Symbol { name: b"", file: b"", start, size: 0 };
+        let leading =
+            symbols.first().is_none_or(|it| it.start > section.range.start).then(|| nameless(section.range.start));
+        let mut queue = leading.into_iter().chain(symbols.iter().copied()).peekable();
+        while let Some(mut symbol) = queue.next() {
+            let limit = queue.peek().map_or(section.range.end, |next| next.start);
+            if symbol.size == 0 {
+                symbol.size = unpadded_length(bytes(symbol.start..limit)) as u64;
+            }
+            if symbol.end() >= limit {
+                // A symbol that reaches past the next one's start keeps its size: it can run on into that code.
+                pieces.push((symbol, limit - symbol.start));
+                continue;
+            }
+            let gap = symbol.end() + padding_length(bytes(symbol.end()..limit)) as u64;
+            if symbol.size > 0 {
+                pieces.push((symbol, gap - symbol.start));
+            }
+            if gap < limit {
+                let size = unpadded_length(bytes(gap..limit)) as u64;
+                pieces.push((Symbol { size, ..nameless(gap) }, limit - gap));
+            }
+        }
+    }
+    pieces
+}
+
+/// Nothing in a program says how it was compiled, so this goes by the look of the code. A function too small to show
+/// a style takes its neighbours'. Any doubt gives `Folded`, which only makes digests cover more.
+fn judge_origins(functions: &mut [Function]) {
+    let evidence = |function: &Function| match function.scan.style {
+        _ if !function.name.is_rust() => None,
+        Style::Unoptimised => Some(Origin::Literal),
+        Style::Optimised if !function.name.may_be_precompiled() => Some(Origin::Folded),
+        _ => None,
+    };
+    let evidence: Vec<_> = functions.iter().map(evidence).collect();
+    let count = |origin| evidence.iter().filter(|it| **it == Some(origin)).count();
+    let mostly_literal = count(Origin::Literal) * 2 > count(Origin::Folded);
+    let nearest = |last: &mut Option<Origin>, own: &Option<Origin>| {
+        *last = own.or(*last);
+        Some(*last)
+    };
+    let before: Vec<_> = evidence.iter().scan(None, nearest).collect();
+    let after: Vec<_> = evidence.iter().rev().scan(None, nearest).collect();
+    for (function, (before, after)) in functions.iter_mut().zip(before.into_iter().zip(after.into_iter().rev())) {
+        function.origin = match function.scan.style {
+            _ if !function.name.is_rust() => Origin::Folded,
+            Style::Unoptimised => Origin::Literal,
+            _ if !mostly_literal => Origin::Folded,
+            _ if function.name.may_be_precompiled() => Origin::Precompiled,
+            _ if [before, after].contains(&Some(Origin::Folded)) => Origin::Folded,
+            _ => Origin::Literal,
+        };
+    }
+}

@@ -1,0 +1,185 @@
+//! Digests of the nodes of a graph that may have cycles. Each covers the node's own content and all that it reaches,
+//! stopping at nodes that have a name.
+
+use testimpact_schemas::{Digest, Hasher};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NodeIndex(pub u32);
+
+impl NodeIndex {
+    pub fn get(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Edge {
+    pub to: NodeIndex,
+    /// It leads to a source position that only a panic would show.
+    pub position: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Node {
+    pub content: Digest,
+    /// In an order that matters.
+    pub edges: Vec<Edge>,
+}
+
+/// A digest for each node. `names` holds a digest to stand for a node wherever it is referred to, and may be shorter
+/// than `nodes`. Two nodes get the same digest only if nothing that they reach tells them apart.
+pub fn digests(nodes: &[Node], names: &[Option<Digest>], with_positions: bool) -> Vec<Digest> {
+    let mut walk = Walk {
+        nodes,
+        names,
+        with_positions,
+        digests: vec![Digest::default(); nodes.len()],
+        low: vec![UNSEEN; nodes.len()],
+        open: Vec::new(),
+    };
+    let mut path = Vec::new();
+    for root in 0..nodes.len() {
+        if walk.low[root] == UNSEEN {
+            walk.search(root, &mut path);
+        }
+    }
+    walk.digests
+}
+
+const UNSEEN: usize = usize::MAX - 1;
+const DONE: usize = usize::MAX;
+
+/// Tarjan's search for strongly connected components, with a stack of its own since chains of data can be long.
+struct Walk<'a> {
+    nodes: &'a [Node],
+    names: &'a [Option<Digest>],
+    with_positions: bool,
+    digests: Vec<Digest>,
+    /// For an open node, the lowest place in `open` that it is known to reach.
+    low: Vec<usize>,
+    open: Vec<usize>,
+}
+
+impl Walk<'_> {
+    fn name(&self, node: usize) -> Option<Digest> {
+        self.names.get(node).copied().flatten()
+    }
+
+    fn search(&mut self, root: usize, path: &mut Vec<(usize, usize, usize)>) {
+        let mut entering = Some(root);
+        loop {
+            if let Some(node) = entering.take() {
+                self.low[node] = self.open.len();
+                path.push((node, self.open.len(), 0));
+                self.open.push(node);
+            }
+            let Some((node, place, next_edge)) = path.last_mut() else { return };
+            let (node, place) = (*node, *place);
+            if let Some(edge) = self.nodes[node].edges.get(*next_edge) {
+                let to = edge.to.get();
+                let followed = self.name(to).is_none() && (self.with_positions || !edge.position);
+                if followed && self.low[to] == UNSEEN {
+                    entering = Some(to);
+                    continue;
+                }
+                if followed {
+                    self.low[node] = self.low[node].min(self.low[to]);
+                }
+                *next_edge += 1;
+                continue;
+            }
+            path.pop();
+            if self.low[node] == place {
+                self.close(place);
+            }
+        }
+    }
+
+    fn digest_of(&self, node: usize) -> Digest {
+        let mut digest = Hasher::default();
+        digest.digest(self.nodes[node].content);
+        for edge in self.nodes[node].edges.iter().filter(|edge| self.with_positions || !edge.position) {
+            digest.digest(self.name(edge.to.get()).unwrap_or(self.digests[edge.to.get()]));
+        }
+        digest.finish()
+    }
+
+    /// Digests the component that starts at `place`. Within a cycle, members are refined by their neighbours until no
+    /// more of them come apart; then each also takes in the whole.
+    fn close(&mut self, place: usize) {
+        if let [only] = self.open[place..] {
+            self.digests[only] = self.digest_of(only);
+        } else {
+            let members = &self.open[place..];
+            let mut distinct = Vec::new();
+            loop {
+                let mut refined: Vec<_> = members.iter().map(|&member| self.digest_of(member)).collect();
+                for (&member, &digest) in members.iter().zip(&refined) {
+                    self.digests[member] = digest;
+                }
+                refined.sort_unstable();
+                refined.dedup();
+                if std::mem::replace(&mut distinct, refined).len() >= distinct.len() {
+                    break;
+                }
+            }
+            let whole = Digest::unordered(distinct);
+            for &member in members {
+                self.digests[member] = Hasher::default().digest(self.digests[member]).digest(whole).finish();
+            }
+        }
+        for member in self.open.drain(place..) {
+            self.low[member] = DONE;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn graph(shape: &[(u64, Vec<prop::sample::Index>)], position_of: impl Fn(usize) -> usize) -> Vec<Node> {
+        let mut nodes = vec![Node::default(); shape.len()];
+        for (index, (content, edges)) in shape.iter().enumerate() {
+            let edge = |to: &prop::sample::Index| Edge {
+                to: NodeIndex(position_of(to.index(shape.len())) as u32),
+                position: false,
+            };
+            nodes[position_of(index)] = Node { content: Digest(*content), edges: edges.iter().map(edge).collect() };
+        }
+        nodes
+    }
+
+    fn reaches(nodes: &[Node], from: usize, goal: usize) -> bool {
+        let mut seen = vec![from];
+        for index in 0.. {
+            let Some(&node) = seen.get(index) else { break };
+            let new: Vec<_> =
+                nodes[node].edges.iter().map(|edge| edge.to.get()).filter(|to| !seen.contains(to)).collect();
+            seen.extend(new);
+        }
+        seen.contains(&goal)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn a_digest_follows_what_is_reached_and_not_the_layout(
+            shape in prop::collection::vec((0..3u64, prop::collection::vec(any::<prop::sample::Index>(), 0..3)), 1..12),
+            edited: prop::sample::Index,
+        ) {
+            let (mut nodes, last) = (graph(&shape, |index| index), shape.len() - 1);
+            let before = digests(&nodes, &[], true);
+            let mut mirrored = digests(&graph(&shape, |index| last - index), &[], true);
+            mirrored.reverse();
+            prop_assert_eq!(&before, &mirrored);
+
+            let edited = edited.index(nodes.len());
+            nodes[edited].content = Digest(99);
+            for (node, after) in digests(&nodes, &[], true).into_iter().enumerate() {
+                prop_assert_eq!(after != before[node], reaches(&nodes, node, edited));
+            }
+        }
+    }
+}

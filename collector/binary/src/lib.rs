@@ -1,0 +1,85 @@
+//! From a program's bytes to its methods, their digests and probed code.
+//!
+//! [`analyse`] runs these phases, each reading only what earlier ones made:
+//! `elf` (sections, symbols, pointers), `functions` (decoded code), `extents` (where data starts and ends),
+//! `links` (a graph of code and data), `identity` (names and digests, by `graph`) and `plan` (what to probe).
+
+mod archive;
+mod debug;
+mod elf;
+mod extents;
+mod foreign;
+mod functions;
+mod graph;
+mod identity;
+mod links;
+mod names;
+mod plan;
+mod registration;
+mod unwind;
+mod x86;
+
+pub use archive::{archive_digest, loaded_digest};
+pub use debug::debug_file;
+pub use elf::ElfError;
+pub use foreign::Linkage;
+pub use plan::{Behaviour, ProbePlan};
+pub use x86::getenv::{VariableLog, hook_getenv};
+pub use x86::probe::{ProbedCode, Trampolines};
+
+use serde::{Deserialize, Serialize};
+use testimpact_schemas::file::Packed;
+use testimpact_schemas::manifest::{Label, Labels, Manifest, Method};
+use testimpact_schemas::{Digest, MethodId, Roots};
+
+/// Everything learnt from one build of one module.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Analysis {
+    pub manifest: Manifest,
+    pub plan: Packed<ProbePlan>,
+    /// The mangled symbols that it exports, which another module could export too.
+    pub exports: Vec<Digest>,
+}
+
+impl Analysis {
+    /// For a module that counts as one method.
+    pub fn opaque(digest: Digest, why: &str) -> Analysis {
+        let labels = Labels {
+            files: Vec::new(),
+            labels: vec![Label { name: format!("(the whole program: {why})"), ..Label::default() }],
+        };
+        Analysis {
+            manifest: Manifest::new(&vec![Method { id: MethodId::REST, digest, strict: digest }], &labels),
+            plan: Packed::plain(&ProbePlan::without_probes()),
+            exports: Vec::new(),
+        }
+    }
+}
+
+/// Finds the methods of `program`. `debug` is its separate debug file, if it has one.
+pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<Analysis, ElfError> {
+    let roots = &roots.embedded();
+    let elf = elf::Elf::parse(program, debug)?;
+    if elf.functions.is_empty() || elf.relocates_text {
+        let why = if elf.relocates_text { "the loader rewrites its code" } else { "it has no symbols" };
+        return Ok(Analysis { exports: elf.mangled_exports(), ..Analysis::opaque(elf.loaded_digest(roots), why) });
+    }
+    let dwarf = debug::DebugInfo::load(debug.unwrap_or(program));
+    let (mut code, sources) = rayon::join(|| functions::Code::read(&elf), || dwarf.sources(roots));
+    registration::split(&elf, &dwarf, &mut code);
+    let extents = extents::Extents::find(&elf, &code);
+    let links = links::Links::build(&elf, &code, &extents, roots);
+    let methods = identity::Methods::name(&code, &links, &sources);
+    Ok(Analysis {
+        plan: Packed::plain(&ProbePlan::make(&elf, &code, &links, &methods)),
+        manifest: Manifest::new(&methods.methods, &methods.labels),
+        exports: elf.mangled_exports(),
+    })
+}
+
+/// Maps a program or library to read it.
+pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
+    // SAFETY: the map is only read. Linkers replace their output instead of rewriting it, so the bytes stay put; callers
+    // compare the file's stamp afterwards and discard what they made of a file that changed all the same.
+    unsafe { memmap2::Mmap::map(file) }
+}

@@ -1,0 +1,487 @@
+//! A module as a graph. Each function and chunk of data is a node whose content has no addresses left in it, and each
+//! address is an edge.
+
+use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS, is_mangled};
+use crate::extents::{Cut, Extents, Use};
+use crate::functions::{Code, Function, FunctionIndex, Origin, through_tables};
+use crate::graph::{Edge, Node, NodeIndex};
+use crate::names::{Name, is_environ};
+use crate::x86::scan::{Reference, Scan, Usage};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+use std::borrow::Cow;
+use std::ops::Range;
+use testimpact_schemas::probe::Address;
+use testimpact_schemas::{Digest, Hasher, Roots};
+
+pub struct Links {
+    /// The functions in their own order, then the chunks, the exact spans that instructions access, and `rest`.
+    pub nodes: Vec<Node>,
+    /// What the loader uses, and what no function accounts for.
+    pub rest: NodeIndex,
+    /// Data that nothing refers to. It belongs to `rest`, in no order.
+    pub strays: Vec<NodeIndex>,
+    /// Addresses past a function's entry that something outside its own branches leads to, each with whether control
+    /// can arrive there without the entry having run.
+    pub side_entries: Vec<(FunctionIndex, Address, bool)>,
+    /// The nodes that refer to `environ`.
+    pub environ_readers: Vec<NodeIndex>,
+}
+
+/// A node being made.
+#[derive(Default)]
+struct Draft {
+    content: Hasher,
+    edges: Vec<Edge>,
+    side_entries: Vec<(FunctionIndex, Address, bool)>,
+    reads_environ: bool,
+    /// The function that this is.
+    owner: Option<FunctionIndex>,
+}
+
+struct Linker<'a> {
+    elf: &'a Elf<'a>,
+    code: &'a Code<'a>,
+    extents: &'a Extents<'a>,
+    roots: &'a Roots,
+    /// Each section's bytes with addresses and test positions zeroed.
+    blanked: Vec<Cow<'a, [u8]>>,
+    object_names: Vec<Digest>,
+    /// Sorted.
+    spans: Vec<(Address, u16)>,
+    /// Whether we would notice a panic, and may therefore leave positions out.
+    sees_panics: bool,
+    /// Whether this toolchain ends a `Location`'s file name with a NUL, which tells it from the user's own data.
+    locations_end_in_nul: bool,
+}
+
+impl Links {
+    pub fn build(elf: &Elf, code: &Code, extents: &Extents, roots: &Roots) -> Links {
+        let linker = Linker::new(elf, code, extents, roots);
+        let functions =
+            code.functions.par_iter().enumerate().map(|(index, it)| linker.function(FunctionIndex(index as u32), it));
+        let chunks = (0..extents.cuts.len() - 1).into_par_iter().map(|index| linker.chunk(index));
+        let spans = linker.spans.par_iter().map(|&(start, size)| linker.data(start..start + u64::from(size)));
+        let mut drafts: Vec<Draft> = functions.chain(chunks).chain(spans).collect();
+        linker.attach_test_descriptors(&mut drafts);
+        drafts.push(linker.rest());
+
+        let rest = NodeIndex(drafts.len() as u32 - 1);
+        let mut links = Links {
+            nodes: Vec::new(),
+            rest,
+            strays: Vec::new(),
+            side_entries: Vec::new(),
+            environ_readers: Vec::new(),
+        };
+        links.nodes.reserve_exact(drafts.len());
+        for (index, draft) in drafts.into_iter().enumerate() {
+            links.side_entries.extend(draft.side_entries);
+            links.environ_readers.extend(draft.reads_environ.then_some(NodeIndex(index as u32)));
+            links.nodes.push(Node { content: draft.content.finish(), edges: draft.edges });
+        }
+        links.strays = linker.strays(&links);
+        links
+    }
+}
+
+impl<'a> Linker<'a> {
+    fn new(elf: &'a Elf<'a>, code: &'a Code<'a>, extents: &'a Extents<'a>, roots: &'a Roots) -> Linker<'a> {
+        let scans = || code.functions.iter().flat_map(|it| it.registration.iter().chain([&it.scan]));
+        let accessed = scans().flat_map(|scan| &scan.references).filter_map(|reference| match reference.usage {
+            Usage::Access(size)
+                if elf.section_at(reference.target).is_some_and(|it| it.holds_data() && it.role != Role::Got) =>
+            {
+                Some((reference.target, size))
+            }
+            _ => None,
+        });
+        let mut spans: Vec<_> = accessed.collect();
+        spans.sort_unstable();
+        spans.dedup();
+        let mut linker = Linker {
+            elf,
+            code,
+            extents,
+            roots,
+            blanked: elf.sections.iter().map(|section| Cow::Borrowed(section.bytes)).collect(),
+            object_names: object_names(elf),
+            spans,
+            sees_panics: code.functions.iter().any(|function| function.name.starts_panic()),
+            locations_end_in_nul: false,
+        };
+        let certain = scans().flat_map(|scan| &scan.references).find_map(|reference| {
+            linker.callee_name(reference).filter(|callee| callee.text == "core::panicking::panic_fmt")?;
+            extents.location_file(reference.target)
+        });
+        linker.locations_end_in_nul = certain.is_none_or(|end| elf.bytes_at(end).first() == Some(&0));
+        linker.blank_addresses();
+        linker
+    }
+
+    fn overwrite(&mut self, slot: Address, word: u64) {
+        let Some(index) = self.elf.section_index(slot).filter(|_| self.elf.word(slot).is_some_and(|old| old != word))
+        else {
+            return;
+        };
+        let offset = (slot - self.elf.sections[index].range.start) as usize;
+        self.blanked[index].to_mut()[offset..offset + 8].copy_from_slice(&word.to_le_bytes());
+    }
+
+    fn blank_addresses(&mut self) {
+        let (elf, extents) = (self.elf, self.extents);
+        for &(slot, _) in &elf.pointers {
+            self.overwrite(slot, 0);
+            if let (Some(target), Some(length)) = (elf.local_pointer_at(slot), Use::stored(elf, slot).length) {
+                self.overwrite(slot + 8, self.neutral_length(target, length));
+            }
+        }
+        // A descriptor has the test's file, its message for being ignored, then the lines and columns of its name.
+        for &descriptor in extents.test_table.iter().flat_map(|table| &table.descriptors) {
+            let Some(section) = elf.section_at(descriptor).filter(|it| it.holds_data()) else { continue };
+            let range = descriptor..extents.chunk(extents.chunk_at(descriptor)).end.min(section.range.end);
+            let file =
+                elf.pointers_in(&range).iter().map(|it| it.0).find(|&slot| extents.source_file_at(slot).is_some());
+            let Some(slots) = file.map(|file| [32, 40, 48, 56].map(|offset| file + offset)) else { continue };
+            let is_position = |&slot: &Address| {
+                elf.pointer_at(slot).is_none() && elf.word(slot).is_some_and(|it| (1..1 << 24).contains(&it))
+            };
+            if slots.iter().all(is_position) && slots[3] < range.end {
+                slots.into_iter().for_each(|slot| self.overwrite(slot, 0));
+            }
+        }
+    }
+
+    /// The length of a slice, as it would be in any checkout.
+    fn neutral_length(&self, target: Address, length: u64) -> u64 {
+        self.extents.text(target, length).map_or(length, |text| self.roots.neutralise(text).len() as u64)
+    }
+
+    fn chunk_node(&self, chunk: usize) -> NodeIndex {
+        NodeIndex((self.code.functions.len() + chunk) as u32)
+    }
+
+    fn span_node(&self, index: usize) -> NodeIndex {
+        self.chunk_node(self.extents.cuts.len() - 1 + index)
+    }
+
+    fn callee_name(&self, reference: &Reference) -> Option<&Name> {
+        Some(&self.code[self.code.callee(self.elf, reference.callee?)?].name)
+    }
+
+    fn function(&self, index: FunctionIndex, function: &Function) -> Draft {
+        let mut draft = Draft { owner: Some(index), ..Draft::default() };
+        for scan in [&function.scan].into_iter().chain(&function.registration) {
+            self.add_scan(&mut draft, function, scan);
+        }
+        if let Some(handlers) = &function.handlers {
+            draft.content.digest(handlers.digest);
+            for target in &handlers.targets {
+                let pointee = match *target {
+                    gimli::Pointer::Direct(address) => Some(Pointee::Local(Address(address))),
+                    gimli::Pointer::Indirect(slot) => self.elf.pointer_at(Address(slot)),
+                };
+                let usage = Use { origin: Origin::Literal, length: None, stride: None, bound: None };
+                self.add_pointee(&mut draft, pointee.unwrap_or(Pointee::Import(b"", 0)), usage);
+            }
+            let pad = handlers.first_landing_pad.map(|offset| (index, function.symbol.start + offset, false));
+            draft.side_entries.extend(pad);
+        }
+        draft
+    }
+
+    fn add_scan(&self, draft: &mut Draft, function: &Function, scan: &Scan) {
+        draft.content.digest(scan.code);
+        for reference in &scan.references {
+            let table = self.extents.test_table.as_ref();
+            if table.is_some_and(|table| Some(table.main) == draft.owner && table.range.start == reference.target) {
+                continue;
+            }
+            if let Some(length) = reference.length {
+                draft.content.number(self.neutral_length(reference.target, length));
+            }
+            self.add_reference(draft, function, reference);
+        }
+    }
+
+    fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
+        let (target, usage) = (reference.target, Use::by(function, reference));
+        if self.elf.role_at(target) == Some(Role::Got) {
+            match self.elf.pointer_at(target) {
+                Some(pointee) => self.add_pointee(draft, pointee, usage),
+                None => _ = draft.content.number(self.elf.word(target).unwrap_or(0)),
+            }
+            // A library's thread-local is a pair of slots: its module, and its offset there.
+            if let Some(Pointee::ThreadLocal(_)) = self.elf.pointer_at(target) {
+                match self.elf.pointer_at(target + 8) {
+                    Some(Pointee::ThreadLocal(offset)) => draft.content.number(offset as u64),
+                    Some(_) => &mut draft.content,
+                    None => draft.content.number(self.elf.word(target + 8).unwrap_or(0)),
+                };
+            }
+        } else if let Usage::Access(size) = reference.usage
+            && let Ok(span) = self.spans.binary_search(&(target, size))
+        {
+            draft.edges.push(Edge { to: self.span_node(span), position: false });
+        } else if let Some(entries) = self.extents.offset_tables.get(&target) {
+            for &entry in entries {
+                self.add_pointee(
+                    draft,
+                    Pointee::Guessed(entry),
+                    Use { stride: None, bound: None, length: None, ..usage },
+                );
+            }
+            // Numbers can pass for offsets into data, so those count as bytes too.
+            if entries.first().is_some_and(|&first| self.elf.role_at(first) != Some(Role::Code)) {
+                self.add_pointee(draft, Pointee::Local(target), usage);
+            }
+        } else if reference.usage == Usage::Guess
+            && self.code.at(target).is_some_and(|it| self.code[it].symbol.start != target && Some(it) != draft.owner)
+        {
+            draft.content.number(target.0);
+        } else if self.is_only_a_position(function, reference) {
+            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), position: true });
+        } else {
+            self.add_pointee(draft, Pointee::Local(target), usage);
+        }
+    }
+
+    /// Whether a reference is to a `Location` that cannot be read without our noticing. Optimised code reads one
+    /// without a call, so there it must go straight to a panic. Unoptimised code calls a method of `Location`.
+    fn is_only_a_position(&self, function: &Function, reference: &Reference) -> bool {
+        let Some(callee) = self.callee_name(reference).filter(|_| self.sees_panics) else { return false };
+        let Some(file_end) = self.extents.location_file(reference.target) else { return false };
+        let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
+        callee.only_panics() || (function.origin != Origin::Folded && callee.is_standard() && made_by_compiler)
+    }
+
+    fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
+        match pointee {
+            Pointee::Import(name, addend) => {
+                draft.content.bytes(name).number(addend as u64);
+                draft.reads_environ |= is_environ(name);
+            }
+            Pointee::ThreadLocal(offset) => {
+                draft.content.number(offset as u64);
+                let first = self.extents.cuts.partition_point(|cut| cut.0 < THREAD_LOCALS);
+                if let Some((start, end)) = self.extents.cuts.get(first).zip(self.extents.cuts.last()) {
+                    self.add_range(draft, start.0..end.0, start.0);
+                }
+            }
+            Pointee::Local(target) => self.add_address(draft, target, usage, true),
+            Pointee::Guessed(target) => self.add_address(draft, target, usage, false),
+        }
+    }
+
+    fn add_address(&self, draft: &mut Draft, target: Address, usage: Use, may_enter: bool) {
+        let own = draft.owner.filter(|&owner| target == self.code[owner].symbol.end() && !may_enter);
+        if let Some(function) = own.or(self.code.at(target)) {
+            let offset = target - self.code[function].symbol.start;
+            draft.content.number(offset);
+            if Some(function) != draft.owner {
+                draft.edges.push(Edge { to: NodeIndex(function.0), position: false });
+            }
+            if offset > 0 {
+                let returning =
+                    draft.owner.is_some_and(|owner| owner == function || self.code[owner].name.cold_parent().is_some());
+                draft.side_entries.push((function, target, may_enter && !returning));
+            }
+            return;
+        }
+        match self.elf.section_at(target) {
+            Some(section) if section.role == Role::Plt => match through_tables(self.elf, target) {
+                Pointee::Local(it) | Pointee::Guessed(it) if self.elf.role_at(it) == Some(Role::Plt) => {
+                    draft.content.number(target - section.range.start);
+                }
+                pointee => self.add_pointee(draft, pointee, usage),
+            },
+            Some(section) if section.holds_data() && section.role != Role::Got => {
+                self.add_range(draft, self.extents.reach(target, usage), target);
+            }
+            Some(section) if usage.stride.is_none() => _ = draft.content.bytes(section.name),
+            // Just outside a section: the end of its last table, or a biased pointer to its first.
+            _ => {
+                let next = self.elf.sections.partition_point(|section| section.range.start <= target);
+                let before =
+                    next.checked_sub(1).map(|index| &self.elf.sections[index]).filter(|it| it.range.end == target);
+                let after =
+                    self.elf.sections.get(next).filter(|it| usage.stride.is_some() && it.range.start - target < 4096);
+                for (section, inside) in
+                    before.map(|it| (it, target - 1)).into_iter().chain(after.map(|it| (it, it.range.start)))
+                {
+                    if section.holds_data() && section.role != Role::Got {
+                        self.add_range(draft, self.extents.reach(inside, usage), target);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Adds edges to the chunks that overlap `range`, and notes where each lies from `origin`.
+    fn add_range(&self, draft: &mut Draft, range: Range<Address>, origin: Address) {
+        let first = self.extents.chunk_at(range.start);
+        let cuts = self.extents.cuts[..self.extents.cuts.len() - 1].iter().enumerate().skip(first);
+        for (index, &(start, cut)) in cuts.take_while(|(_, cut)| cut.0 < range.end) {
+            // A chunk behind a soft cut hangs on the one before it.
+            if index == first || cut != Cut::Soft {
+                draft.content.number(start - origin);
+                draft.edges.push(Edge { to: self.chunk_node(index), position: false });
+            }
+        }
+    }
+
+    fn chunk(&self, index: usize) -> Draft {
+        let range = self.extents.chunk(index);
+        if self.is_jump_table(range.start)
+            || self.elf.section_at(range.start).is_none_or(|it| !it.holds_data() || it.role == Role::Got)
+        {
+            return Draft::default();
+        }
+        let mut draft = self.data(range.clone());
+        if self.extents.cuts[index + 1].1 == Cut::Soft {
+            draft.content.number(range.end - range.start);
+            draft.edges.push(Edge { to: self.chunk_node(index + 1), position: false });
+        }
+        draft
+    }
+
+    fn is_jump_table(&self, address: Address) -> bool {
+        let entries = self.extents.offset_tables.get(&address).filter(|_| self.elf.object_at(address).is_none());
+        entries.is_some_and(|entries| self.elf.role_at(entries[0]) == Some(Role::Code))
+    }
+
+    /// The bytes in `range` without trailing zeros, which may be filler.
+    fn filled_bytes(&self, range: &Range<Address>) -> &[u8] {
+        let Some(index) = self.elf.section_index(range.start) else { return &[] };
+        let bytes = self.blanked[index]
+            .get((range.start - self.elf.sections[index].range.start) as usize..)
+            .unwrap_or_default();
+        let bytes = &bytes[..bytes.len().min((range.end - range.start) as usize)];
+        &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
+    }
+
+    fn data(&self, range: Range<Address>) -> Draft {
+        let mut draft = Draft::default();
+        draft.content.bytes(self.roots.neutralise(self.filled_bytes(&range)));
+        // Two variables with the same first value are still two variables.
+        if let Some(index) = self.elf.object_at(range.start) {
+            let object = &self.elf.objects[index];
+            draft.content.digest(self.object_names[index]).number(range.start - object.start);
+            draft.reads_environ = is_environ(object.name);
+        } else if let Some(section) = self.elf.section_at(range.start).filter(|it| it.role == Role::Variables) {
+            let before = self.elf.objects.partition_point(|object| object.start <= range.start).checked_sub(1);
+            match before.filter(|&index| self.elf.objects[index].start >= section.range.start) {
+                Some(index) => {
+                    draft.content.digest(self.object_names[index]).number(range.start - self.elf.objects[index].end())
+                }
+                None => draft.content.bytes(section.name).number(range.start - section.range.start),
+            };
+        }
+        for &(slot, pointee) in self.elf.pointers_in(&range) {
+            draft.content.number(slot - range.start);
+            self.add_pointee(&mut draft, pointee, Use::stored(self.elf, slot));
+        }
+        draft
+    }
+
+    /// A test depends on its own entry in the table of tests, through the function that the entry names.
+    fn attach_test_descriptors(&self, drafts: &mut [Draft]) {
+        let Some(table) = &self.extents.test_table else { return };
+        for &descriptor in table.descriptors.iter().filter(|&&it| self.elf.section_at(it).is_some()) {
+            let chunk = self.extents.chunk_at(descriptor);
+            let slots = self.elf.pointers_in(&self.extents.chunk(chunk));
+            let function = slots.iter().find_map(|it| self.code.at(self.elf.local_pointer_at(it.0)?));
+            drafts[function.unwrap_or(table.main).0 as usize]
+                .edges
+                .push(Edge { to: self.chunk_node(chunk), position: false });
+        }
+    }
+
+    fn rest(&self) -> Draft {
+        let elf = self.elf;
+        let mut draft = Draft::default();
+        let usage = Use { origin: Origin::Precompiled, length: None, stride: None, bound: None };
+        for fact in &elf.loader_facts {
+            draft.content.bytes(self.roots.neutralise(fact));
+        }
+        for &address in elf.loader_calls.iter().chain((!elf.is_library).then_some(&elf.entry)) {
+            self.add_address(&mut draft, address, usage, true);
+        }
+        for section in elf.sections.iter().filter(|section| section.role == Role::Gathered) {
+            draft.content.bytes(section.name).number(section.range.end - section.range.start);
+            self.add_range(&mut draft, section.range.clone(), section.range.start);
+        }
+        // A new export can take the place of another module's, or be found by `dlsym`; a new import can fail to load.
+        let mut dynamic: Vec<_> = elf.dynamic.iter().collect();
+        dynamic.sort_unstable_by_key(|symbol| symbol.name);
+        for symbol in dynamic {
+            let is_data = symbol.address.and_then(|it| elf.section_at(it)).is_some_and(|it| it.holds_data());
+            let counts = match symbol.address {
+                Some(_) => !is_mangled(symbol.name) && !symbol.versioned && !symbol.name.starts_with(b"rust_metadata_"),
+                None => elf.is_library && !symbol.weak && !symbol.versioned && !is_mangled(symbol.name),
+            };
+            if counts {
+                draft.content.bytes(symbol.name);
+            }
+            // Other modules read exported data without calling anything here. A copy of another module's has no content.
+            if let Some(address) = symbol.address.filter(|_| is_data && !symbol.name.starts_with(b"rust_metadata_"))
+                && self.has_content(&(address..address + symbol.size))
+            {
+                self.add_address(&mut draft, address, usage, true);
+            }
+        }
+        draft
+    }
+
+    fn has_content(&self, range: &Range<Address>) -> bool {
+        !self.filled_bytes(range).is_empty() || !self.elf.pointers_in(range).is_empty()
+    }
+
+    fn strays(&self, links: &Links) -> Vec<NodeIndex> {
+        let (extents, functions) = (self.extents, self.code.functions.len());
+        let mut reached = vec![false; links.nodes.len()];
+        let mut pending: Vec<_> = (0..functions).chain([links.rest.get()]).collect();
+        while let Some(node) = pending.pop() {
+            let targets = links.nodes[node].edges.iter().map(|edge| edge.to.get());
+            pending.extend(targets.filter(|&to| to >= functions && !std::mem::replace(&mut reached[to], true)));
+        }
+        let known =
+            self.spans.iter().map(|span| span.0).chain(extents.test_table.iter().map(|table| table.range.start));
+        for address in known.filter(|&address| self.elf.section_at(address).is_some()) {
+            reached[self.chunk_node(extents.chunk_at(address)).get()] = true;
+        }
+        let is_stray = |&index: &usize| {
+            let range = extents.chunk(index);
+            !reached[self.chunk_node(index).get()]
+                && self.elf.section_at(range.start).is_some_and(|it| it.holds_data() && it.role != Role::Got)
+                && !self.is_jump_table(range.start)
+                && self.has_content(&range)
+        };
+        (0..extents.cuts.len() - 1).filter(is_stray).map(|index| self.chunk_node(index)).collect()
+    }
+}
+
+/// A digest of each object's name. Variables that share a name are told apart by their raw symbol and file.
+fn object_names(elf: &Elf) -> Vec<Digest> {
+    let is_variable = |start| elf.role_at(start) == Some(Role::Variables);
+    let mut names: Vec<_> = elf.objects.par_iter().map(|object| Digest::of(Name::new(object.name).text)).collect();
+    for attempt in 0..3 {
+        let mut counts = FxHashMap::<Digest, u64>::default();
+        for (name, _) in names.iter().zip(&elf.objects).filter(|(_, object)| is_variable(object.start)) {
+            *counts.entry(*name).or_default() += 1;
+        }
+        counts.retain(|_, count| *count > 1);
+        for (name, object) in names.iter_mut().zip(&elf.objects).filter(|(_, object)| is_variable(object.start)) {
+            let Some(count) = counts.get_mut(name) else { continue };
+            *count -= 1;
+            let mut digest = Hasher::default();
+            match attempt {
+                0 if !Name::new(object.name).is_rust() => digest.bytes(object.file),
+                0 | 1 => digest.bytes(object.name),
+                _ => digest.number(*count),
+            };
+            *name = digest.digest(*name).finish();
+        }
+    }
+    names
+}

@@ -1,0 +1,195 @@
+//! What a symbol's name says: its language, its stable part, and whether the standard library gives it a meaning.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scheme {
+    /// Rust, without generic arguments.
+    Legacy,
+    /// Rust, with them.
+    V0,
+    Cpp,
+    Plain,
+}
+
+#[derive(Clone, Debug)]
+pub struct Name {
+    /// Demangled, and without hashes or the numbers that compilers append to copies.
+    pub text: String,
+    pub scheme: Scheme,
+}
+
+/// Crates that come compiled with the toolchain.
+const STANDARD: [&str; 5] = ["core", "alloc", "std", "test", "__rustc"];
+/// The standard library's own dependencies. A project can also build these itself.
+const VENDORED: [&str; 14] = [
+    "addr2line",
+    "adler2",
+    "compiler_builtins",
+    "getopts",
+    "gimli",
+    "hashbrown",
+    "libc",
+    "memchr",
+    "miniz_oxide",
+    "object",
+    "panic_abort",
+    "panic_unwind",
+    "rustc_demangle",
+    "std_detect",
+];
+
+impl Name {
+    pub fn new(symbol: &[u8]) -> Name {
+        let symbol = String::from_utf8_lossy(symbol);
+        if let Ok(rust) = rustc_demangle::try_demangle(&symbol) {
+            let scheme = if symbol.starts_with("_R") { Scheme::V0 } else { Scheme::Legacy };
+            // A C++ variable such as `_ZN1a1bE` reads as Rust too, but has no hash.
+            if scheme == Scheme::V0 || symbol.contains("17h") {
+                return Name { text: without_copy_numbers(&format!("{rust:#}")), scheme };
+            }
+        }
+        let (mangled, suffix) = symbol.split_at(symbol.find('.').filter(|&dot| dot > 0).unwrap_or(symbol.len()));
+        let cpp = mangled
+            .starts_with("_Z")
+            .then(|| cpp_demangle::Symbol::new(mangled).ok()?.demangle(&Default::default()).ok());
+        match cpp.flatten() {
+            Some(text) => Name { text: text + &without_copy_numbers(suffix), scheme: Scheme::Cpp },
+            None => Name { text: without_copy_numbers(&symbol), scheme: Scheme::Plain },
+        }
+    }
+
+    pub fn is_rust(&self) -> bool {
+        matches!(self.scheme, Scheme::Legacy | Scheme::V0)
+    }
+
+    /// The crate of a Rust function's type or, for a primitive or generic type, of its trait.
+    fn first_crate(&self) -> &str {
+        let before_path = self.text.split("::").next().filter(|it| self.is_rust() && it.len() < self.text.len());
+        // An inherent method of a primitive, like `<str>::len`, can only be the standard library's.
+        before_path.map_or("", |it| {
+            if it.ends_with('>') {
+                "core"
+            } else {
+                it.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or(it)
+            }
+        })
+    }
+
+    pub fn is_standard(&self) -> bool {
+        STANDARD.contains(&self.first_crate())
+    }
+
+    pub fn may_be_precompiled(&self) -> bool {
+        self.is_standard() || VENDORED.contains(&self.first_crate())
+    }
+
+    fn standard_with(&self, parts: &[&str]) -> bool {
+        self.is_standard() && !self.text.starts_with("core::ptr::") && parts.iter().any(|part| self.text.contains(part))
+    }
+
+    /// Whether calling it always panics.
+    pub fn only_panics(&self) -> bool {
+        if !self.is_standard() || self.text.starts_with('<') {
+            return false;
+        }
+        let path = self.text.split("::<").next().unwrap_or_default();
+        let last = path.rsplit("::").next().unwrap_or_default();
+        path.starts_with("core::panicking::")
+            || last.starts_with("panic_")
+            || last.ends_with("_fail")
+            || last.ends_with("_failed")
+            || last == "begin_panic"
+    }
+
+    /// Every panic passes through one of these.
+    pub fn starts_panic(&self) -> bool {
+        self.standard_with(&["panic_with_hook", "rust_begin_unwind"])
+    }
+
+    pub fn reads_location(&self) -> bool {
+        let own_type = self.text.trim_start_matches(['<', '&']).starts_with("core::panic::location::Location");
+        own_type || self.starts_panic()
+    }
+
+    pub fn prints_panic_backtrace(&self) -> bool {
+        self.standard_with(&["backtrace::_print_fmt", "DisplayBacktrace"])
+    }
+
+    pub fn resolves_own_backtrace(&self) -> bool {
+        self.standard_with(&["backtrace::lazy_resolve", "backtrace::Capture", "std::backtrace::Backtrace as core::fmt"])
+            || self.text.starts_with("backtrace::symbolize")
+    }
+
+    /// Whether it is the standard library's way to list variables, which only matters by who calls it.
+    pub fn lists_variables_for_caller(&self) -> bool {
+        ["std::env::vars", "std::env::vars_os", "std::sys::env::unix::env", "std::sys::pal::unix::os::env"]
+            .contains(&&*self.text)
+    }
+
+    /// Whether it touches the environment only to pass it to a child.
+    pub fn spawns(&self) -> bool {
+        let path = self.text.trim_start_matches('<');
+        ["std::sys::process::", "std::sys::pal::unix::process::", "std::sys_common::process::"]
+            .iter()
+            .any(|it| path.starts_with(it))
+            || self.text.starts_with("testing::internal::ExecDeathTest")
+            || self.text == "testing::internal::GetEnviron()"
+    }
+
+    /// Whether it makes folders without minding that they exist.
+    pub fn ensures_folder(&self) -> bool {
+        self.standard_with(&["create_dir_all", "DirBuilder>::_create", "DirBuilder::_create"])
+            || self.text.contains("filesystem::create_directories")
+    }
+
+    pub fn runs_test_table(&self) -> bool {
+        self.text.starts_with("test::test_main_static")
+    }
+
+    /// For a part that the compiler moved out of a function, that function's name.
+    pub fn cold_parent(&self) -> Option<&str> {
+        self.text.strip_suffix(".cold")
+    }
+}
+
+pub fn is_environ(symbol: &[u8]) -> bool {
+    let unversioned = symbol.split(|&byte| byte == b'@').next().unwrap_or_default();
+    matches!(unversioned, b"environ" | b"_environ" | b"__environ")
+}
+
+/// Drops `.12` and `.llvm.345`, which change when other code does.
+fn without_copy_numbers(name: &str) -> String {
+    let tail = name.rfind([':', '>', ')', '}']).map_or(0, |at| at + 1);
+    let mut parts = name[tail..].split('.');
+    let mut text = name[..tail].to_owned() + parts.next().unwrap_or_default();
+    for part in parts.filter(|part| *part != "llvm" && !part.bytes().all(|byte| byte.is_ascii_hexdigit())) {
+        text.push('.');
+        text.push_str(part);
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_lose_what_changes_with_other_code() {
+        for (symbol, text) in [
+            ("_ZN7pricing5money3add17h0123456789abcdefE.llvm.42", "pricing::money::add"),
+            ("_ZL5labell.constprop.0.cold", "label(long).constprop.cold"),
+            ("count.12", "count"),
+            ("anon.0a1b2c.7.llvm.99", "anon"),
+        ] {
+            assert_eq!(Name::new(symbol.as_bytes()).text, text);
+        }
+    }
+
+    #[test]
+    fn a_users_impl_of_a_standard_trait_is_not_standard() {
+        let standard = |text: &str| Name { text: text.into(), scheme: Scheme::V0 }.is_standard();
+        assert!(
+            standard("<&str as core::fmt::Display>::fmt") && standard("<[u8]>::to_vec") && standard("core::ptr::read")
+        );
+        assert!(!standard("<shop::Till as core::fmt::Display>::fmt") && !standard("<u8 as shop::Weight>::grams"));
+    }
+}

@@ -1,0 +1,153 @@
+//! C++ test frameworks register each test from a static initialiser, which runs before every test of the program.
+//! Left alone, adding one test would change a method in every record.
+//!
+//! In unoptimised code, the line table shows which instructions came from a test macro. Those move into the digest of
+//! the test that they register, and the initialiser keeps the rest, such as the user's own globals.
+
+use crate::debug::DebugInfo;
+use crate::elf::{Elf, Pointee, Role};
+use crate::functions::{Code, Function, FunctionIndex, through_tables};
+use crate::names::Name;
+use crate::x86::scan::{Reference, Usage, scan_part};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeMap;
+use testimpact_schemas::probe::Address;
+
+const REGISTRARS: [&str; 3] =
+    ["testing::internal::MakeAndRegisterTestInfo", "Catch::AutoReg::AutoReg", "doctest::detail::regTest"];
+/// What a test macro may call or refer to without being more than a registration.
+const MACHINERY: [&str; 9] =
+    ["testing::", "Catch::", "doctest", "std::", "operator", "__cxa_", "_Unwind_", "__dso_handle", "__stack_chk_fail"];
+
+fn is_initialiser(function: &Function) -> bool {
+    ["__static_initialization_and_destruction_0", "__cxx_global_var_init"]
+        .iter()
+        .any(|it| function.name.text.starts_with(it))
+}
+
+/// The name of the function, import or object that a reference leads to.
+fn target_name(elf: &Elf, code: &Code, reference: &Reference) -> Option<String> {
+    match through_tables(elf, reference.target) {
+        Pointee::Import(name, _) => Some(Name::new(name).text),
+        Pointee::Local(target) | Pointee::Guessed(target) => match code.at(target) {
+            Some(function) => Some(code[function].name.text.clone()),
+            None => elf.object_at(target).map(|index| Name::new(elf.objects[index].name).text),
+        },
+        Pointee::ThreadLocal(_) => Some("thread-local".into()),
+    }
+}
+
+pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
+    let registers = |it: &Reference| {
+        target_name(elf, code, it).is_some_and(|name| REGISTRARS.iter().any(|it| name.starts_with(it)))
+    };
+    let initialisers: Vec<_> = code
+        .iter()
+        .filter(|it| is_initialiser(it.1) && it.1.scan.references.iter().any(registers))
+        .map(|it| it.0)
+        .collect();
+    if initialisers.is_empty() {
+        return;
+    }
+    let tables = dwarf.unoptimised_lines(&initialisers.iter().map(|&it| code[it].range()).collect::<Vec<_>>());
+    let bodies: FxHashMap<_, _> = code
+        .iter()
+        .filter_map(|(index, it)| Some(((it.name.text.strip_suffix("::TestBody()")?, it.symbol.file), index)))
+        .collect();
+    let mut moved = Vec::new();
+    let mut kept = Vec::new();
+    for (&index, lines) in initialisers.iter().zip(&tables).filter(|it| !it.1.is_empty()) {
+        let function = &code[index];
+        let line_at = |address: Address| lines[lines.partition_point(|it| it.0 <= address).saturating_sub(1)].1;
+        let mut by_line = BTreeMap::<_, Vec<&Reference>>::new();
+        function.scan.references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().push(it));
+        let mut macro_lines = FxHashSet::default();
+        let mut others = 0;
+        for (line, references) in by_line {
+            let test = references
+                .iter()
+                .copied()
+                .any(registers)
+                .then(|| registered_test(elf, code, &bodies, function, &references));
+            match test.flatten() {
+                Some(test) => {
+                    macro_lines.insert(line);
+                    moved.push((test, scan_part(elf, function.range(), |address| line_at(address) == line)));
+                }
+                None => {
+                    others += references
+                        .iter()
+                        .filter(|it| target_name(elf, code, it).is_none_or(|name| name != "_Unwind_Resume"))
+                        .count()
+                }
+            }
+        }
+        if !macro_lines.is_empty() {
+            let rest = scan_part(elf, function.range(), |address| !macro_lines.contains(&line_at(address)));
+            // Clang gives each variable an initialiser of its own.
+            kept.push((index, rest, others == 0 && function.name.text.starts_with("__cxx")));
+        }
+    }
+    for (test, scan) in moved {
+        code.functions[test.0 as usize].registration.push(scan);
+    }
+    for (index, rest, only_registers) in kept {
+        let function = &mut code.functions[index.0 as usize];
+        (function.scan.code, function.scan.references) = (rest.code, rest.references);
+        (function.handlers, function.only_registers) = (None, only_registers);
+    }
+    for function in &mut code.functions {
+        let name = &function.name.text;
+        function.only_registers |=
+            name.starts_with("testing::internal::TestFactoryImpl<") && !name.ends_with("::CreateTest()");
+    }
+    drop_registration_calls(elf, code);
+}
+
+/// The test that one line's references register, if they do nothing else.
+fn registered_test(
+    elf: &Elf,
+    code: &Code,
+    bodies: &FxHashMap<(&str, &[u8]), FunctionIndex>,
+    initialiser: &Function,
+    references: &[&Reference],
+) -> Option<FunctionIndex> {
+    let mut tests = FxHashSet::default();
+    for reference in references {
+        let Some(name) = target_name(elf, code, reference) else {
+            if elf.role_at(reference.target) == Some(Role::Constants) {
+                continue;
+            }
+            return None;
+        };
+        let last_part = name.rsplit("::").next().unwrap_or_default();
+        if let Some(class) = name.strip_suffix("::test_info_") {
+            tests.insert(*bodies.get(&(class, initialiser.symbol.file)).or(bodies.get(&(class, b"")))?);
+        } else if ["C_A_T_C_H_T_E_S_T", "____C_A_T_C_H____", "CATCH2_INTERNAL_TEST", "DOCTEST_ANON_FUNC"]
+            .iter()
+            .any(|it| last_part.starts_with(it))
+        {
+            tests.insert(code.callee(elf, reference.target).filter(|_| reference.usage != Usage::Branch)?);
+        } else if !MACHINERY.iter().any(|it| name.split(' ').any(|word| word.starts_with(it)))
+            && !["autoRegistrar", "DOCTEST_ANON_VAR"].iter().any(|it| last_part.starts_with(it))
+        {
+            return None;
+        }
+    }
+    tests.iter().next().copied().filter(|_| tests.len() == 1)
+}
+
+fn drop_registration_calls(elf: &Elf, code: &mut Code) {
+    for index in 0..code.functions.len() {
+        let function = &code.functions[index];
+        if function.name.text.starts_with("_GLOBAL__sub_I_") {
+            let registers = |it: &&Reference| code.at(it.target).is_some_and(|callee| code[callee].only_registers);
+            let calls: FxHashSet<_> = function.scan.references.iter().filter(registers).map(|it| it.at).collect();
+            if !calls.is_empty() {
+                let rest = scan_part(elf, function.range(), |address| !calls.contains(&address));
+                let scan = &mut code.functions[index].scan;
+                (scan.code, scan.references) = (rest.code, rest.references);
+            }
+        }
+    }
+}

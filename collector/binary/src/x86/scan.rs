@@ -1,0 +1,393 @@
+//! Splits a function into a digest of its code without addresses, and a list of what those addresses were.
+
+use super::decoder;
+use crate::elf::{Elf, THREAD_LOCALS};
+use iced_x86::{ConstantOffsets, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use std::ops::Range;
+use testimpact_schemas::Digest;
+use testimpact_schemas::probe::Address;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Branch,
+    /// Reads or writes exactly this many bytes.
+    Access(u16),
+    /// Takes the address, so anything from there on may be read.
+    Pointer,
+    /// As `Pointer`, but it may be only a number that looks like an address.
+    Guess,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Reference {
+    pub target: Address,
+    /// The instruction.
+    pub at: Address,
+    pub usage: Usage,
+    /// A constant set just afterwards, which for a slice is its length. It is left out of the code's digest.
+    pub length: Option<u64>,
+    /// The function, or its table slot, that is called next with no branch between.
+    pub callee: Option<Address>,
+    /// The code goes on to index or advance the address. This is the index's scale, or 1.
+    pub stride: Option<u8>,
+    /// The last constant that the code compared with before indexing.
+    pub bound: Option<u32>,
+    /// The code reads 32-bit offsets from there and adds them to the address.
+    pub offsets: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Style {
+    #[default]
+    Unknown,
+    Unoptimised,
+    Optimised,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Scan {
+    pub code: Digest,
+    pub references: Vec<Reference>,
+    pub style: Style,
+    /// The lowest address past the entry that the function's own branches reach.
+    pub first_label: Option<Address>,
+    pub jumps_indirectly: bool,
+}
+
+/// What each general register holds: an index into the references found so far.
+#[derive(Default)]
+struct Held([Option<u32>; 16]);
+
+impl Held {
+    fn slot(register: Register) -> Option<usize> {
+        register.is_gpr().then(|| register.full_register().number())
+    }
+
+    fn get(&self, register: Register) -> Option<usize> {
+        self.0[Held::slot(register)?].map(|index| index as usize)
+    }
+
+    fn set(&mut self, register: Register, reference: Option<usize>) {
+        if let Some(slot) = Held::slot(register) {
+            self.0[slot] = reference.map(|index| index as u32);
+        }
+    }
+}
+
+struct Scanner<'a> {
+    elf: &'a Elf<'a>,
+    function: Range<Address>,
+    scan: Scan,
+    code: Vec<u8>,
+    held: Held,
+    /// The first reference since the last branch or call.
+    block_start: usize,
+    /// A reference that may yet get a length, and for how many more instructions.
+    wants_length: Option<(usize, u8)>,
+    last_bound: Option<u32>,
+    uses_thread_locals: bool,
+    has_frame_pointer: bool,
+}
+
+/// Scans a whole function.
+pub fn scan(elf: &Elf, function: Range<Address>) -> Scan {
+    let bytes = code_of(elf, &function);
+    let mut scanner = Scanner::new(elf, function.clone());
+    scanner.code = bytes.to_vec();
+    let mut decoder = decoder(bytes, function.start);
+    let mut instruction = Instruction::default();
+    while decoder.can_decode() {
+        let offset = decoder.position();
+        decoder.decode_out(&mut instruction);
+        scanner.step(&instruction, offset, || decoder.get_constant_offsets(&instruction));
+    }
+    scanner.finish()
+}
+
+/// Scans the instructions that `keep` accepts, as if the others and their stack slots were not there.
+pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> bool) -> Scan {
+    let bytes = code_of(elf, &function);
+    let kept: Vec<u64> =
+        decoder(bytes, function.start).into_iter().map(|it| it.ip()).filter(|&ip| keep(Address(ip))).collect();
+    let mut scanner = Scanner::new(elf, function.clone());
+    let mut stack_slots = Vec::new();
+    for &ip in &kept {
+        let raw = &bytes[(Address(ip) - function.start) as usize..];
+        let mut decoder = decoder(raw, Address(ip));
+        let instruction = decoder.decode();
+        let inner_target = Some(Address(instruction.near_branch_target())).filter(|it| function.contains(it));
+        let on_stack = matches!(instruction.memory_base(), Register::RBP | Register::RSP);
+        let saves_register = matches!(instruction.mnemonic(), Mnemonic::Push | Mnemonic::Pop)
+            && matches!(
+                instruction.op0_register(),
+                Register::RBX | Register::R12 | Register::R13 | Register::R14 | Register::R15
+            );
+        let offset = scanner.code.len();
+        if saves_register || instruction.op0_register() == Register::RSP || instruction.mnemonic() == Mnemonic::Nop {
+            continue;
+        } else if let Some(target) = inner_target {
+            scanner.code.extend((instruction.mnemonic() as u16).to_le_bytes());
+            scanner.code.extend(kept.partition_point(|&ip| ip < target.0).to_le_bytes());
+        } else if on_stack {
+            let slot = (instruction.memory_base(), instruction.memory_displacement64());
+            let number = stack_slots.iter().position(|it| *it == slot).unwrap_or_else(|| {
+                stack_slots.push(slot);
+                stack_slots.len() - 1
+            });
+            let operands = (0..instruction.op_count())
+                .map(|operand| instruction.try_immediate(operand).unwrap_or(instruction.op_register(operand) as u64));
+            let index = [instruction.memory_index() as u64, u64::from(instruction.memory_index_scale())];
+            let words = [instruction.code() as u64, number as u64].into_iter().chain(index).chain(operands);
+            scanner.code.extend(words.flat_map(u64::to_le_bytes));
+        } else {
+            scanner.code.extend(&raw[..instruction.len().min(raw.len())]);
+            scanner.step(&instruction, offset, || decoder.get_constant_offsets(&instruction));
+        }
+    }
+    scanner.finish()
+}
+
+fn code_of<'a>(elf: &Elf<'a>, function: &Range<Address>) -> &'a [u8] {
+    let bytes = elf.bytes_at(function.start);
+    &bytes[..bytes.len().min((function.end - function.start) as usize)]
+}
+
+impl<'a> Scanner<'a> {
+    fn new(elf: &'a Elf<'a>, function: Range<Address>) -> Scanner<'a> {
+        let bytes = code_of(elf, &function);
+        // A thread-local's offset can be set before the instruction that shows it to be one.
+        let may_use_segment = elf.thread_local_size > 0 && !elf.is_library && memchr::memchr(0x64, bytes).is_some();
+        let through_segment =
+            |it: Instruction| it.segment_prefix() == Register::FS && it.memory_displacement64() != 0x28;
+        let uses_thread_locals = may_use_segment && decoder(bytes, function.start).into_iter().any(through_segment);
+        Scanner {
+            elf,
+            function,
+            scan: Scan::default(),
+            code: Vec::new(),
+            held: Held::default(),
+            block_start: 0,
+            wants_length: None,
+            last_bound: None,
+            uses_thread_locals,
+            has_frame_pointer: false,
+        }
+    }
+
+    fn finish(mut self) -> Scan {
+        self.scan.code = Digest::of(&self.code);
+        self.scan.references.shrink_to_fit();
+        self.scan
+    }
+
+    /// Handles one instruction, whose bytes are at `offset` in `self.code`.
+    fn step(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
+        if instruction.is_invalid() {
+            return;
+        }
+        let first_new = self.scan.references.len();
+        self.follow_registers(instruction);
+        let flow = instruction.flow_control();
+        if instruction.op0_kind() == OpKind::NearBranch64 {
+            self.direct_branch(instruction, offset, &fields);
+        } else {
+            self.memory_operand(instruction, offset, &fields);
+            self.immediate(instruction, offset, &fields);
+        }
+        let new = (self.scan.references.len() > first_new).then(|| self.scan.references.len() - 1);
+        match instruction.mnemonic() {
+            Mnemonic::Call => self.call(instruction, new),
+            Mnemonic::Cmp | Mnemonic::Test => {}
+            Mnemonic::Push if matches!(instruction.op0_register(), Register::R14 | Register::R15) => {
+                self.looks_optimised()
+            }
+            Mnemonic::Push => {}
+            Mnemonic::Nop if instruction.len() > 1 => self.looks_optimised(),
+            Mnemonic::Mov if instruction.op1_kind() == OpKind::Register && new.is_none() => {
+                self.has_frame_pointer |=
+                    (instruction.op0_register(), instruction.op1_register()) == (Register::RBP, Register::RSP);
+                self.held.set(instruction.op0_register(), self.held.get(instruction.op1_register()));
+            }
+            Mnemonic::Mov | Mnemonic::Lea if new.is_some() => {
+                self.held.set(instruction.op0_register(), new);
+                self.wants_length = new.map(|index| (index, 3));
+            }
+            _ => self.held.set(instruction.op0_register(), None),
+        }
+        if flow != FlowControl::Next {
+            self.scan.jumps_indirectly |= flow == FlowControl::IndirectBranch;
+            self.block_start = self.scan.references.len();
+            self.wants_length = None;
+        }
+    }
+
+    fn looks_optimised(&mut self) {
+        if self.scan.style == Style::Unknown {
+            self.scan.style = Style::Optimised;
+        }
+    }
+
+    fn refer(&mut self, instruction: &Instruction, target: Address, usage: Usage, field: Range<usize>) {
+        self.code[field].fill(0);
+        let at = Address(instruction.ip());
+        let reference =
+            Reference { target, at, usage, length: None, callee: None, stride: None, bound: None, offsets: false };
+        self.scan.references.push(reference);
+    }
+
+    fn direct_branch(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
+        let target = Address(instruction.near_branch_target());
+        let is_jump = instruction.mnemonic() == Mnemonic::Jmp;
+        if !self.function.contains(&target) {
+            if is_jump {
+                self.looks_optimised();
+            }
+            return self.refer(instruction, target, Usage::Branch, immediate_field(offset, fields()));
+        }
+        // No optimiser leaves a jump to the next instruction.
+        if is_jump && target.0 == instruction.next_ip() {
+            self.scan.style = Style::Unoptimised;
+        }
+        if target > self.function.start && self.scan.first_label.is_none_or(|first| target < first) {
+            self.scan.first_label = Some(target);
+        }
+    }
+
+    fn memory_operand(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
+        if instruction.memory_displ_size() < 4 || instruction.mnemonic() == Mnemonic::Nop {
+            return;
+        }
+        let (base, displacement) = (instruction.memory_base(), instruction.memory_displacement64());
+        let indexed = instruction.memory_index() != Register::None || ![Register::None, Register::RIP].contains(&base);
+        let on_stack = base == Register::RSP || (base == Register::RBP && self.has_frame_pointer);
+        let size = instruction.memory_size().size() as u16;
+        // `bt` and its kin can reach any bit past their operand.
+        let tests_bit = matches!(instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
+        let exact = !indexed && size > 0 && !tests_bit;
+        let (target, inexact) = if base == Register::RIP {
+            (Address(displacement), Usage::Pointer)
+        } else if let Some(target) = self.thread_local(displacement).filter(|_| !on_stack) {
+            (target, Usage::Guess)
+        } else if self.elf.fixed_address && self.elf.image().contains(&Address(displacement)) {
+            (Address(displacement), Usage::Guess)
+        } else {
+            return;
+        };
+        let fields = fields();
+        let start = offset + fields.displacement_offset();
+        let usage = if exact { Usage::Access(size) } else { inexact };
+        self.refer(instruction, target, usage, start..start + fields.displacement_size());
+        if indexed && (target < THREAD_LOCALS || instruction.memory_index() != Register::None) {
+            self.note_stride(self.scan.references.len() - 1, instruction);
+        }
+    }
+
+    fn immediate(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
+        let wants_length = self.wants_length.take();
+        self.wants_length = wants_length.filter(|it| it.1 > 1).map(|(index, left)| (index, left - 1));
+        let last = instruction.op_count().saturating_sub(1);
+        let wide =
+            matches!(instruction.op_kind(last), OpKind::Immediate32 | OpKind::Immediate32to64 | OpKind::Immediate64);
+        let Ok(value) = instruction.try_immediate(last) else { return };
+        if instruction.mnemonic() == Mnemonic::Cmp {
+            self.last_bound = u32::try_from(value).ok();
+        }
+        if !wide {
+            return;
+        }
+        let address = Some(Address(value)).filter(|it| self.elf.fixed_address && self.elf.image().contains(it));
+        if let Some(target) = address.or(self.thread_local(value)) {
+            self.refer(instruction, target, Usage::Guess, immediate_field(offset, fields()));
+            if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Cmp) && address.is_some() {
+                self.note_stride(self.scan.references.len() - 1, instruction);
+            }
+        } else if let Some((index, _)) = wants_length.filter(|_| instruction.mnemonic() == Mnemonic::Mov) {
+            self.code[immediate_field(offset, fields())].fill(0);
+            self.scan.references[index].length = Some(value);
+            self.wants_length = None;
+        }
+    }
+
+    /// A program's thread-locals lie just below the thread pointer.
+    fn thread_local(&self, offset: u64) -> Option<Address> {
+        let below = offset.wrapping_neg();
+        let inside = self.uses_thread_locals && (1..=self.elf.thread_local_size).contains(&below);
+        inside.then(|| THREAD_LOCALS + self.elf.thread_local_size - below)
+    }
+
+    /// Notes arithmetic on registers that hold an address.
+    fn follow_registers(&mut self, instruction: &Instruction) {
+        if instruction.memory_index() != Register::None {
+            for register in [instruction.memory_base(), instruction.memory_index()] {
+                if let Some(index) = self.held.get(register) {
+                    self.note_stride(index, instruction);
+                    let reads_offset =
+                        instruction.memory_index_scale() == 4 && instruction.mnemonic() == Mnemonic::Movsxd;
+                    self.scan.references[index].offsets |= reads_offset;
+                }
+            }
+        } else if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Inc | Mnemonic::Dec) {
+            for register in [instruction.op0_register(), instruction.op1_register()] {
+                if let Some(index) = self.held.get(register) {
+                    self.note_stride(index, instruction);
+                }
+            }
+        }
+    }
+
+    fn note_stride(&mut self, index: usize, instruction: &Instruction) {
+        let reference = &mut self.scan.references[index];
+        reference.stride = reference.stride.max(Some(instruction.memory_index_scale() as u8));
+        reference.bound = reference.bound.max(self.last_bound);
+    }
+
+    fn call(&mut self, instruction: &Instruction, operand: Option<usize>) {
+        let callee =
+            operand.or(self.held.get(instruction.op0_register())).map(|index| self.scan.references[index].target);
+        for reference in &mut self.scan.references[self.block_start..] {
+            reference.callee = callee;
+        }
+        for register in [Register::RAX, Register::RCX, Register::RDX, Register::RSI, Register::RDI] {
+            self.held.set(register, None);
+        }
+        self.held.0[8..12].fill(None);
+    }
+}
+
+fn immediate_field(offset: usize, fields: ConstantOffsets) -> Range<usize> {
+    let start = offset + fields.immediate_offset();
+    start..start + fields.immediate_size()
+}
+
+/// Whether a function can read its third argument: on some path `rdx` is used, or passed on by a jump, before it is set.
+pub fn uses_third_argument(elf: &Elf, function: &Range<Address>) -> bool {
+    use iced_x86::{InstructionInfoFactory, OpAccess};
+    let bytes = code_of(elf, function);
+    let mut factory = InstructionInfoFactory::new();
+    let (mut pending, mut seen) = (vec![function.start], std::collections::HashSet::new());
+    while let Some(address) = pending.pop() {
+        if !function.contains(&address) || !seen.insert(address) {
+            continue;
+        }
+        let instruction = decoder(&bytes[(address - function.start) as usize..], address).decode();
+        let uses = factory
+            .info(&instruction)
+            .used_registers()
+            .iter()
+            .filter(|it| it.register().full_register() == Register::RDX);
+        let accesses: Vec<_> = uses.map(|it| it.access()).collect();
+        if accesses.iter().any(|access| *access != OpAccess::Write) && instruction.mnemonic() != Mnemonic::Push {
+            return true;
+        }
+        let (next, target) = (Address(instruction.next_ip()), Address(instruction.near_branch_target()));
+        match instruction.flow_control() {
+            _ if !accesses.is_empty() && instruction.mnemonic() != Mnemonic::Push => {}
+            FlowControl::Next => pending.push(next),
+            FlowControl::ConditionalBranch => pending.extend([next, target]),
+            FlowControl::UnconditionalBranch if function.contains(&target) => pending.push(target),
+            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => return true,
+            _ => {}
+        }
+    }
+    false
+}

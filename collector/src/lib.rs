@@ -1,0 +1,55 @@
+//! The run loop: finds a build's tests, runs them under observation, and turns what it saw into impact files.
+
+mod cancel;
+mod digests;
+mod discover;
+mod edits;
+mod fixtures;
+mod inputs;
+mod modules;
+mod observer;
+mod output;
+mod paths;
+mod recorder;
+mod runner;
+mod schedule;
+mod self_test;
+mod services;
+mod session;
+mod snapshot;
+mod stamp;
+mod variables;
+mod worker;
+
+pub use cancel::Cancel;
+pub use discover::{Ignored, Tests, discover};
+pub use edits::{SourceCopies, rust_sources};
+pub use fixtures::missing_fixtures;
+pub use inputs::Inputs;
+pub use modules::{Module, Modules};
+pub use observer::Observer;
+pub use recorder::{Finished, Recorder};
+pub use runner::{Job, Progress, RunOptions, run};
+pub use self_test::self_test;
+pub use snapshot::{SnapshotSource, snapshot};
+pub use testimpact_trace::keeper;
+
+use std::path::PathBuf;
+
+#[derive(Debug, thiserror::Error)]
+pub enum CollectorError {
+    #[error(
+        "cannot list the tests of {suite}: {cause}\nTo run it as one test, add it to `one-process` in testimpact.toml."
+    )]
+    Listing { suite: String, cause: String },
+    #[error("cannot {action} {}: {source}", path.display())]
+    Path { action: &'static str, path: PathBuf, source: std::io::Error },
+    #[error("cannot {action}: {source}")]
+    System { action: &'static str, source: std::io::Error },
+}
+
+impl CollectorError {
+    fn system(action: &'static str) -> impl FnOnce(std::io::Error) -> CollectorError {
+        move |source| CollectorError::System { action, source }
+    }
+}

@@ -1,0 +1,78 @@
+//! Memory that we share with observed processes. It is in no folder, and outlives their being killed.
+
+use memmap2::MmapRaw;
+use rustix::fs::{MemfdFlags, SealFlags};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use testimpact_schemas::probe::ProbeLayout;
+
+fn memory_file(name: &str, length: u64) -> io::Result<File> {
+    let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+    file.set_len(length)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
+    Ok(file)
+}
+
+/// A module's probed code and stubs.
+pub struct SharedCode {
+    file: File,
+    pub layout: ProbeLayout,
+}
+
+impl SharedCode {
+    pub fn new(layout: ProbeLayout, text: &[u8], stubs: &[u8]) -> io::Result<SharedCode> {
+        let file = memory_file("testimpact-code", layout.text.length + layout.stubs.length)?;
+        file.write_all_at(text, 0)?;
+        file.write_all_at(stubs, layout.text.length)?;
+        Ok(SharedCode { file, layout })
+    }
+}
+
+impl AsFd for SharedCode {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+/// What a module's stubs write to.
+pub struct SharedMap {
+    file: File,
+    memory: MmapRaw,
+}
+
+impl SharedMap {
+    pub fn new(code: &SharedCode) -> io::Result<SharedMap> {
+        let file = memory_file("testimpact-map", code.layout.map.length)?;
+        Ok(SharedMap { memory: MmapRaw::map_raw(&file)?, file })
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the mapping is page-aligned, lives as long as `self`, and is sealed against shrinking. Other
+        // processes write to it at any time, which is why it is only ever seen as atomics.
+        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
+    }
+
+    pub fn read(&self) -> Vec<u8> {
+        self.words().iter().flat_map(|word| word.load(Ordering::Relaxed).to_le_bytes()).collect()
+    }
+
+    pub fn clear(&self) {
+        self.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
+    }
+
+    /// Reads and clears it. A write that comes meanwhile is either returned or kept.
+    pub fn take(&self) -> Vec<u8> {
+        let take =
+            |word: &AtomicU64| if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Relaxed) };
+        self.words().iter().flat_map(|word| take(word).to_le_bytes()).collect()
+    }
+}
+
+impl AsFd for SharedMap {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}

@@ -1,0 +1,35 @@
+//! The methods that differ between two builds of a module.
+
+use testimpact_schemas::MethodId;
+use testimpact_schemas::manifest::{Manifest, Method, position};
+use testimpact_schemas::report::{ChangeKind, Reason};
+
+pub struct MethodChange {
+    pub id: MethodId,
+    pub reason: Reason,
+}
+
+/// A missing manifest is a module that only the other build has. Moved lines alone are not a change.
+pub fn changed_methods(old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<MethodChange> {
+    if old.map(|manifest| manifest.id) == new.map(|manifest| manifest.id) {
+        return Vec::new();
+    }
+    let [old_methods, new_methods] =
+        [old, new].map(|manifest| manifest.and_then(|it| it.table.methods_once()).unwrap_or_default());
+    let describe = |manifest: Option<&Manifest>, methods: &[Method], kind: &dyn Fn(&Method) -> Option<ChangeKind>| {
+        let labels = std::cell::LazyCell::new(|| manifest.map(|it| it.table.labels_once()).unwrap_or_default());
+        let changes = methods.iter().enumerate().filter_map(|(index, method)| {
+            let kind = kind(method)?;
+            Some(MethodChange { id: method.id, reason: Reason::method(labels.describe(index)?, Some(kind)) })
+        });
+        changes.collect::<Vec<_>>()
+    };
+    let mut changes = describe(new, &new_methods, &|method| match position(&old_methods, method.id) {
+        Some(index) => (old_methods[index].digest != method.digest).then_some(ChangeKind::Changed),
+        None => Some(ChangeKind::Added),
+    });
+    changes.extend(describe(old, &old_methods, &|method| {
+        position(&new_methods, method.id).is_none().then_some(ChangeKind::Removed)
+    }));
+    changes
+}

@@ -1,0 +1,188 @@
+//! The envelope of every stored file, and the only place that knows bincode. See docs/formats.md.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::io::{self, Read, Write};
+use std::path::Path;
+use std::sync::OnceLock;
+use xxhash_rust::xxh3::xxh3_128;
+
+pub const FORMAT: u32 = 1;
+/// No stored file, and no unpacked part of one, may be larger.
+pub const SIZE_LIMIT: usize = 1 << 30;
+const MAGIC: &[u8; 8] = b"tstimpct";
+const HEADER: usize = 16;
+const CHECKSUM: usize = 16;
+
+/// A type that fills a file of its own.
+pub trait Stored: Serialize + DeserializeOwned {
+    const KIND: &'static [u8; 4];
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FileError {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error("it is damaged: {0}")]
+    Damaged(String),
+    #[error("it has format {0}, and this testimpact reads only format {FORMAT}; upgrade testimpact")]
+    Newer(u32),
+}
+
+fn damaged(cause: impl ToString) -> FileError {
+    FileError::Damaged(cause.to_string())
+}
+
+fn layout() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<SIZE_LIMIT>()
+}
+
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    bincode::serde::encode_to_vec(value, layout()).expect("stored types have known lengths")
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FileError> {
+    Ok(bincode::serde::decode_from_slice(bytes, layout()).map_err(damaged)?.0)
+}
+
+pub fn seal<T: Stored>(value: &T) -> Vec<u8> {
+    let mut bytes = [&MAGIC[..], T::KIND, &FORMAT.to_le_bytes(), &encode(value)].concat();
+    bytes.extend(xxh3_128(&bytes).to_le_bytes());
+    bytes
+}
+
+/// The checksum that a sealed file ends with, once it is verified.
+pub fn verify(bytes: &[u8]) -> Result<u128, FileError> {
+    if bytes.len() < HEADER + CHECKSUM || !bytes.starts_with(MAGIC) {
+        return Err(damaged("it does not start like a testimpact file"));
+    }
+    let (body, stated) = bytes.split_at(bytes.len() - CHECKSUM);
+    let checksum = xxh3_128(body);
+    if checksum.to_le_bytes() != stated {
+        return Err(damaged("its checksum does not match"));
+    }
+    match u32::from_le_bytes([body[12], body[13], body[14], body[15]]) {
+        FORMAT => Ok(checksum),
+        0 => Err(damaged("it states format 0")),
+        newer => Err(FileError::Newer(newer)),
+    }
+}
+
+pub fn unseal<T: Stored>(bytes: &[u8]) -> Result<T, FileError> {
+    verify(bytes)?;
+    if &bytes[8..12] != T::KIND {
+        return Err(damaged("it holds another kind of data than its name says"));
+    }
+    decode(&bytes[HEADER..bytes.len() - CHECKSUM])
+}
+
+pub fn read_bytes(path: &Path) -> Result<Vec<u8>, FileError> {
+    if std::fs::metadata(path)?.len() > SIZE_LIMIT as u64 {
+        return Err(damaged(format!("it is larger than the limit of {SIZE_LIMIT} bytes")));
+    }
+    Ok(std::fs::read(path)?)
+}
+
+pub fn read<T: Stored>(path: &Path) -> Result<T, FileError> {
+    unseal(&read_bytes(path)?)
+}
+
+/// Whether a file has to outlive a power cut. A cache need not: its checksum exposes a torn one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    Durable,
+    Cache,
+}
+
+/// The prefix of files that are still being written.
+pub const PARTIAL_PREFIX: &str = ".partial-";
+
+/// Writes by rename, so that a reader sees the whole file or none of it.
+pub fn write_bytes(path: &Path, bytes: &[u8], durability: Durability) -> io::Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+    let folder = path.parent().unwrap_or(Path::new("."));
+    std::fs::create_dir_all(folder)?;
+    let shared = std::fs::Permissions::from_mode(0o666);
+    let mut partial = tempfile::Builder::new().prefix(PARTIAL_PREFIX).permissions(shared).tempfile_in(folder)?;
+    partial.write_all(bytes)?;
+    if durability == Durability::Durable {
+        partial.as_file().sync_data()?;
+    }
+    partial.persist(path)?;
+    Ok(())
+}
+
+pub fn write<T: Stored>(path: &Path, value: &T, durability: Durability) -> io::Result<()> {
+    write_bytes(path, &seal(value), durability)
+}
+
+/// A large part of a file, decoded only when somebody asks for it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(bound = "")]
+pub struct Packed<T> {
+    compressed: bool,
+    #[serde(with = "serde_bytes")]
+    bytes: Vec<u8>,
+    #[serde(skip)]
+    value: OnceLock<Option<T>>,
+}
+
+impl<T: Serialize + DeserializeOwned> Packed<T> {
+    /// For digests, which do not compress.
+    pub fn plain(value: &T) -> Packed<T> {
+        Packed { compressed: false, bytes: encode(value), value: OnceLock::new() }
+    }
+
+    pub fn compressed(value: &T) -> Packed<T> {
+        let bytes = zstd::bulk::compress(&encode(value), 1).expect("compressing in memory cannot fail");
+        Packed { compressed: true, bytes, value: OnceLock::new() }
+    }
+
+    /// Decodes without keeping the result. `None` if the bytes are not a `T`.
+    pub fn unpack(&self) -> Option<T> {
+        if !self.compressed {
+            return decode(&self.bytes).ok();
+        }
+        let mut bytes = Vec::new();
+        zstd::Decoder::with_buffer(&self.bytes[..]).ok()?.take(SIZE_LIMIT as u64).read_to_end(&mut bytes).ok()?;
+        decode(&bytes).ok()
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        self.value.get_or_init(|| self.unpack()).as_ref()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Note(Vec<u32>);
+
+    impl Stored for Note {
+        const KIND: &'static [u8; 4] = b"NOTE";
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn any_flip_or_cut_is_noticed(numbers: Vec<u32>, at: prop::sample::Index, bit in 0..8) {
+            let note = Note(numbers);
+            let mut bytes = seal(&note);
+            prop_assert_eq!(unseal::<Note>(&bytes).unwrap(), note);
+            let at = at.index(bytes.len());
+            prop_assert!(matches!(unseal::<Note>(&bytes[..at]), Err(FileError::Damaged(_))));
+            bytes[at] ^= 1 << bit;
+            prop_assert!(matches!(unseal::<Note>(&bytes), Err(FileError::Damaged(_))));
+        }
+    }
+
+    #[test]
+    fn a_newer_format_is_told_from_damage() {
+        let mut bytes = [&MAGIC[..], b"NOTE", &2u32.to_le_bytes()].concat();
+        bytes.extend(xxh3_128(&bytes).to_le_bytes());
+        assert!(matches!(unseal::<Note>(&bytes), Err(FileError::Newer(2))));
+    }
+}

@@ -1,0 +1,77 @@
+//! One module per command.
+
+mod audit;
+mod build;
+mod clean;
+mod compare;
+mod doctor;
+mod export;
+mod reset;
+mod run;
+mod select;
+mod status;
+mod who;
+mod why;
+
+use crate::exit::Exit;
+use clap::{CommandFactory, Subcommand};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Build, then run and record the tests that are impacted
+    #[command(after_help = run::EXAMPLES)]
+    Run(run::Args),
+    /// Say which tests `run` would run, without running them
+    #[command(after_help = select::EXAMPLES)]
+    Select(select::Args),
+    /// Say why a test would run or be skipped
+    Why(why::Args),
+    /// List the tests that reach a method, a file or a line
+    Who(who::Args),
+    /// Select, then run everything, and fail if a test that would have been skipped fails
+    Audit(run::Args),
+    /// Snapshot, list and choose builds
+    #[command(subcommand)]
+    Build(build::Command),
+    /// Recommend tests for what changed between a previous build and the build in use
+    #[command(after_help = compare::EXAMPLES)]
+    Compare(compare::Args),
+    /// Make tests active, so that the next `run` runs them
+    Reset(reset::Args),
+    /// Show each test's state in each configuration
+    Status(status::Args),
+    /// Write what each passing test reached, as JSON or XML
+    Export(export::Args),
+    /// Forget all records; the test plan and named builds stay
+    Clean,
+    /// Say what this machine and project allow, and how to mend it
+    Doctor(doctor::Args),
+    /// Print a script that completes our commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+pub fn dispatch(command: Command) -> anyhow::Result<Exit> {
+    match command {
+        Command::Run(args) => run::run(&args),
+        Command::Select(args) => select::run(&args),
+        Command::Why(args) => why::run(&args),
+        Command::Who(args) => who::run(&args),
+        Command::Audit(args) => audit::run(&args),
+        Command::Build(command) => build::run(&command),
+        Command::Compare(args) => compare::run(&args),
+        Command::Reset(args) => reset::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Export(args) => export::run(&args),
+        Command::Clean => clean::run(),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut crate::args::Cli::command(), "testimpact", &mut script);
+            crate::ui::raw(script);
+            Ok(Exit::Success)
+        }
+    }
+}

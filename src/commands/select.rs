@@ -1,0 +1,72 @@
+use crate::args::ChoiceArgs;
+use crate::exit::{Exit, Usage};
+use crate::reporters::filters::{self, Format};
+use crate::scope::Filters;
+use crate::selection::{self, REASONS, Selected};
+use crate::ui::{self, FAINT, STRONG};
+use crate::unreached::Rebuilt;
+use crate::workspace::Workspace;
+use anyhow::Result;
+use std::collections::HashSet;
+use testimpact_schemas::TestKind;
+use testimpact_schemas::report::Test;
+
+pub const EXAMPLES: &str = r#"Examples:
+  testimpact select -v
+  cargo nextest run --no-tests=pass -E "$(testimpact select --format nextest)"
+  ctest --test-dir build -R "$(testimpact select --format ctest)""#;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print the choice for another runner
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    #[command(flatten)]
+    choice: ChoiceArgs,
+}
+
+pub fn run(args: &Args) -> Result<Exit> {
+    if args.format.is_some() && (ui::style().json || ui::style().verbose) {
+        return Err(Usage("--format prints for another runner, so it cannot go with --json or -v".into()).into());
+    }
+    let mut workspace = Workspace::open(&args.choice.build)?;
+    let filters = Filters::take(&args.choice, &mut workspace)?;
+    let (current, recorded) = workspace.prepare()?;
+    let entries = selection::in_scope(&workspace, &current, &recorded, &args.choice, &filters)?;
+    let selected =
+        Selected::new(&workspace, &current, &recorded, entries, &args.choice, !filters.wanted.is_empty(), &|_| REASONS);
+    if let Some(format) = args.format {
+        let chosen: HashSet<_> = selected.chosen().map(|(entry, _)| entry.id).collect();
+        let tests: Vec<_> = current.tests.tests.iter().map(|test| (test, chosen.contains(&test.id))).collect();
+        if format == Format::Nextest && tests.iter().any(|(test, chosen)| *chosen && test.kind() == TestKind::Doctest) {
+            ui::note("doctests are impacted too, which nextest does not run; `testimpact run --doc` does");
+        }
+        ui::raw(filters::render(format, &tests));
+        return Ok(Exit::Success);
+    }
+    let unreached = Rebuilt::new(&workspace, &current).unreached(&recorded.history, &selected.choice.changed);
+    let selection = selected.report(&workspace, unreached);
+    ui::json(&selection);
+    if ui::style().verbose {
+        selection::describe_changes(&selection);
+    }
+    selection.tests.iter().filter(|_| !ui::style().json).for_each(|test| describe(test, &test.id));
+    if !ui::style().quiet {
+        selection::describe_unreached(&selection.unreached);
+        say!("{STRONG}{}{STRONG:#}", selection::headline(&selection));
+    }
+    Ok(Exit::Success)
+}
+
+/// Prints `title` with the test's first reason or, with `-v`, all that it has.
+pub fn describe(test: &Test, title: &str) {
+    match &test.reasons[..] {
+        [first, rest @ ..] if !ui::style().verbose && !ui::style().quiet => {
+            say!("{title}  {FAINT}{first}{}{FAINT:#}", if rest.is_empty() { "" } else { ", and more" });
+        }
+        reasons => {
+            say!("{title}");
+            reasons.iter().filter(|_| ui::style().verbose).for_each(|reason| say!("    {FAINT}{reason}{FAINT:#}"));
+        }
+    }
+}

@@ -1,0 +1,5 @@
+//! Ways to tell of a run. The runner emits events, and each reporter renders them.
+
+pub mod filters;
+pub mod human;
+pub mod junit;

@@ -1,0 +1,195 @@
+//! A project with its settings and its store, and the same once it is built.
+
+use crate::args::BuildArgs;
+use crate::exit::Usage;
+use crate::known::Known;
+use crate::ui;
+use anyhow::{Context, Result};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+use testimpact_collector::{Ignored, Inputs, Modules, Tests, discover};
+use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, System, cargo};
+use testimpact_schemas::impact::History;
+use testimpact_schemas::settings::Settings;
+use testimpact_schemas::{Configuration, Root, Roots};
+use testimpact_store::{Catalog, Contents, Scope, Store};
+
+const STATE: &str = ".testimpact";
+
+#[derive(Clone)]
+pub struct Workspace {
+    pub project: Project,
+    pub settings: Arc<Settings>,
+    pub store: Store,
+    pub options: BuildOptions,
+    pub configuration: Configuration,
+    pub ignored: Ignored,
+}
+
+/// A project that has just been built.
+pub struct Current {
+    pub inputs: Inputs,
+    pub tests: Tests,
+    pub libraries: Vec<PathBuf>,
+    pub started: SystemTime,
+}
+
+/// What the store says about one configuration.
+#[derive(Default)]
+pub struct Recorded {
+    pub catalog: Catalog,
+    pub history: History,
+}
+
+impl Workspace {
+    pub fn open(args: &BuildArgs) -> Result<Workspace> {
+        Workspace::find(args, false)
+    }
+
+    /// As [`Workspace::open`], but outside a project the present folder becomes one, for delivered programs.
+    pub fn open_anywhere(args: &BuildArgs) -> Result<Workspace> {
+        Workspace::find(args, true)
+    }
+
+    fn find(args: &BuildArgs, anywhere: bool) -> Result<Workspace> {
+        let folder =
+            std::env::current_dir().map_err(|error| anyhow::anyhow!("cannot tell the present folder: {error}"))?;
+        let options = args.options();
+        let moved = std::env::var_os("TESTIMPACT_DIR").filter(|it| !it.is_empty()).map(|it| folder.join(it));
+        let mut project = match Project::find(&folder, &options) {
+            Err(error @ HarnessError::NoProject(_)) => {
+                let with_state = folder.ancestors().find(|ancestor| ancestor.join(STATE).is_dir());
+                let stands_alone = anywhere || moved.as_ref().is_some_and(|state| state.join(".gitignore").exists());
+                Project::bare(with_state.or(stands_alone.then_some(&folder)).ok_or(error)?)
+            }
+            found => found?,
+        };
+        let settings = Arc::new(project.settings()?);
+        let store = Store::new(moved.unwrap_or(project.root.join(STATE)));
+        let workspace = Workspace {
+            configuration: project.configuration(&options),
+            project,
+            settings,
+            store,
+            options,
+            ignored: Ignored::default(),
+        };
+        if !args.last {
+            return Ok(workspace);
+        }
+        let last =
+            Known::latest(&workspace.store).context(Usage("--last needs an earlier `run` in this project".into()))?;
+        Ok(workspace.like(&last))
+    }
+
+    /// The same project in a configuration that has been used before.
+    pub fn like(&self, known: &Known) -> Workspace {
+        let folder = Some(self.project.root.join(&known.folder))
+            .filter(|folder| folder.is_dir())
+            .unwrap_or(self.project.root.clone());
+        let project = Project { folder, ..self.project.clone() };
+        Workspace {
+            project,
+            options: known.options.clone(),
+            configuration: known.configuration.clone(),
+            ..self.clone()
+        }
+    }
+
+    pub fn load(&self, scope: Scope) -> Result<Contents> {
+        let contents = self.store.load(scope)?;
+        contents.warnings.iter().for_each(ui::warn);
+        Ok(contents)
+    }
+
+    pub fn recorded(&self) -> Result<Recorded> {
+        let Contents { catalog, mut histories, .. } = self.load(Scope::One(&self.configuration))?;
+        Ok(Recorded { catalog, history: histories.remove(&self.configuration).unwrap_or_default() })
+    }
+
+    fn build_options(&self) -> BuildOptions {
+        BuildOptions { quiet: ui::style().quiet, colour: ui::has_colour(), ..self.options.clone() }
+    }
+
+    pub fn build(&self) -> Result<Current> {
+        let started = SystemTime::now();
+        let mut built = self.project.build(&self.build_options(), &self.settings)?;
+        if built.suites.is_empty() && self.project.system == System::Custom {
+            Known::add_collected_suites(self, &mut built);
+        }
+        self.analyse(built, started)
+    }
+
+    pub fn analyse(&self, built: Built, started: SystemTime) -> Result<Current> {
+        let inputs = self.inputs(&built.modules, &built.roots);
+        let tests = discover(built.suites, &inputs, self.ignored)?;
+        Ok(Current { inputs, tests, libraries: built.libraries, started })
+    }
+
+    pub fn inputs(&self, modules: &[ModuleFile], roots: &Roots) -> Inputs {
+        let build = roots.folder(Root::Build);
+        // A project that is built among its sources keeps the cache with the state, where git does not see it.
+        let apart = build != Path::new("/") && build != roots.folder(Root::Project) && build.is_dir();
+        if !apart {
+            // If the folder cannot be made, the cache fails too and only costs time.
+            _ = self.store.create();
+        }
+        let cache = if apart { build.join(".testimpact-cache") } else { self.store.folder.join("cache") };
+        Inputs::new(
+            Modules::load(modules, roots, cache, &self.settings.not_collected),
+            self.settings.clone(),
+            self.store.folder.clone(),
+        )
+    }
+
+    /// Builds the project, and reads the store meanwhile.
+    pub fn prepare(&self) -> Result<(Current, Recorded)> {
+        let (current, recorded) = std::thread::scope(|scope| {
+            let recorded = scope.spawn(|| self.recorded());
+            (self.build(), recorded.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        let (current, recorded) = (current?, recorded?);
+        self.add_unreported_modules(&current, &recorded.history)?;
+        Ok((current, recorded))
+    }
+
+    /// Roles and collected commands can run programs that the tests' build does not make.
+    fn add_unreported_modules(&self, current: &Current, history: &History) -> Result<()> {
+        let modules = &current.inputs.modules;
+        let unreported = || {
+            let external = history.tests.iter().filter(|(id, _)| id.is_external()).flat_map(|(_, test)| test.records());
+            let tables =
+                external.filter_map(|(result, _)| history.tables.get(&result.run)).flat_map(|tables| &tables.modules);
+            let in_roles =
+                history.tables.values().rev().flat_map(|tables| &tables.modules).filter(|module| module.in_role);
+            tables.chain(in_roles).filter(|module| modules.get(&module.key).is_none())
+        };
+        if unreported().any(|module| module.place.root == Root::Build) {
+            self.add_programs(current)?;
+        }
+        for module in unreported() {
+            modules.add(ModuleFile {
+                key: module.key.clone(),
+                path: modules.roots.resolve(&module.place),
+                has_hashed_name: false,
+            });
+        }
+        Ok(())
+    }
+
+    /// Adds the programs that `cargo test` does not build.
+    pub fn add_programs(&self, current: &Current) -> Result<()> {
+        let modules = &current.inputs.modules;
+        if self.project.system == System::Cargo
+            && cargo::has_unbuilt_programs(modules.all().iter().map(|module| &module.key))
+        {
+            let programs = cargo::build_programs(&self.project, &self.build_options())?;
+            programs
+                .into_iter()
+                .filter(|program| modules.get(&program.key).is_none())
+                .for_each(|program| _ = modules.add(program));
+        }
+        Ok(())
+    }
+}
