@@ -114,7 +114,7 @@ impl<'a> Recorder<'a> {
             self.modules.extend(known.is_none().then_some(module));
             (index as u32, methods)
         });
-        Evidence::Record(Record { command, saw_positions: footprint.saw_positions, methods: methods.collect(), inputs })
+        Evidence::Record(Record { command, positions: footprint.positions, methods: methods.collect(), inputs })
     }
 
     pub fn finish(mut self, run: Run) -> ImpactFile {

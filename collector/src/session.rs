@@ -17,6 +17,7 @@ use testimpact_binary::VariableLog;
 use testimpact_harness::{Environment, Framework};
 use testimpact_schemas::impact::Incomplete;
 use testimpact_schemas::input::{Claim, Input, View};
+use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::{Digest, Root};
 use testimpact_trace::{Access, Diversion, Endpoint, Event, Group, Listener, LoadBias, Mapping, Notification};
 use testimpact_trace::{RemoteAddress, SharedCode, SharedMap, Task};
@@ -29,7 +30,7 @@ const TERMINAL: [&str; 3] = ["TERM", "TERMINFO", "TERMINFO_DIRS"];
 pub struct Footprint {
     /// Indexes into each module's manifest.
     pub methods: Vec<(Arc<Module>, RoaringBitmap)>,
-    pub saw_positions: bool,
+    pub positions: Positions,
     pub inputs: Vec<(Input, Digest)>,
     pub incomplete: Option<Incomplete>,
     /// Whether our watching could have made it fail.
@@ -53,7 +54,7 @@ impl Footprint {
                 None => self.methods.push((module.clone(), methods.clone())),
             }
         }
-        self.saw_positions |= other.saw_positions;
+        self.positions = self.positions.max(other.positions);
         self.inputs.extend(other.inputs.iter().cloned());
         self.contacted.extend(other.contacted.iter().cloned());
         self.incomplete = self.incomplete.take().or(other.incomplete.clone());
@@ -460,7 +461,7 @@ impl<'a> Session<'a> {
         let paths = self.paths.findings(inputs, did(|it| it.ensured_folder) || self.ran_foreign_program);
         let mut footprint = Footprint {
             methods,
-            saw_positions: did(|it| it.saw_positions),
+            positions: behaviours.iter().map(|it| it.positions).max().unwrap_or_default(),
             inputs: paths.inputs,
             incomplete: self.incomplete.clone(),
             sensitive: self.sensitive
@@ -480,7 +481,7 @@ impl<'a> Session<'a> {
             let was_read = used.opened > used.mapped && !(reads_are_harmless && is_recorded);
             if used.unprobed || never_started || was_read || !is_recorded {
                 others.push(Input::WholeModule(used.module.key.clone()));
-                footprint.saw_positions |= used.unprobed;
+                footprint.positions = if used.unprobed { Positions::All } else { footprint.positions };
                 footprint.disturbed =
                     footprint.disturbed.take().or((!used.module.is_intact()).then(|| used.module.path.clone()));
             }

@@ -1,7 +1,7 @@
 //! The methods that differ between two builds of a module.
 
 use testimpact_schemas::MethodId;
-use testimpact_schemas::manifest::{Manifest, Method, position};
+use testimpact_schemas::manifest::{Manifest, Method, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason};
 
 pub struct MethodChange {
@@ -25,7 +25,8 @@ pub fn changed_methods(old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<Me
         changes.collect::<Vec<_>>()
     };
     let mut changes = describe(new, &new_methods, &|method| match position(&old_methods, method.id) {
-        Some(index) => (old_methods[index].digest != method.digest).then_some(ChangeKind::Changed),
+        Some(index) => (old_methods[index].digest(Positions::Plain) != method.digest(Positions::Plain))
+            .then_some(ChangeKind::Changed),
         None => Some(ChangeKind::Added),
     });
     changes.extend(describe(old, &old_methods, &|method| {

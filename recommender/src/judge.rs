@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use testimpact_schemas::impact::{History, ModuleTable, Record, Tables, TestHistory};
 use testimpact_schemas::input::{Input, Salt};
-use testimpact_schemas::manifest::{Labels, Manifest, position};
+use testimpact_schemas::manifest::{Labels, Manifest, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason, ReasonKind};
 use testimpact_schemas::{Digest, MethodId, ModuleKey, Stamp};
 
@@ -47,7 +47,7 @@ struct Changes {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Part {
-    Methods { table: u32, strict: bool },
+    Methods { table: u32, positions: Positions },
     Files,
     Variables(EnvironmentId),
 }
@@ -61,10 +61,8 @@ pub struct Judge<'a> {
 }
 
 fn parts(record: &Record, subject: Subject) -> impl Iterator<Item = (Part, &RoaringBitmap)> {
-    let methods = record
-        .methods
-        .iter()
-        .map(|(table, bits)| (Part::Methods { table: *table, strict: record.saw_positions }, bits));
+    let methods =
+        record.methods.iter().map(|(table, bits)| (Part::Methods { table: *table, positions: record.positions }, bits));
     methods.chain([(Part::Files, &record.inputs), (Part::Variables(subject.environment), &record.inputs)])
 }
 
@@ -77,7 +75,9 @@ impl<'a> Judge<'a> {
         let (world, tables) = (self.world, self.history.tables.get(&run));
         self.changes.entry((run, part)).or_insert_with(|| {
             let changes = tables.and_then(|tables| match part {
-                Part::Methods { table, strict } => changed_methods(world, tables.modules.get(table as usize)?, strict),
+                Part::Methods { table, positions } => {
+                    changed_methods(world, tables.modules.get(table as usize)?, positions)
+                }
                 Part::Files => changed_inputs(world, tables, None),
                 Part::Variables(environment) => changed_inputs(world, tables, Some(environment)),
             });
@@ -183,7 +183,7 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn changed_methods(world: &dyn World, module: &ModuleTable, strict: bool) -> Option<Changes> {
+fn changed_methods(world: &dyn World, module: &ModuleTable, positions: Positions) -> Option<Changes> {
     if world.manifest_id(module) == Some(module.manifest) {
         return Some(Changes::default());
     }
@@ -191,7 +191,7 @@ fn changed_methods(world: &dyn World, module: &ModuleTable, strict: bool) -> Opt
     let new = world.manifest(module).map(|manifest| manifest.table.methods().unwrap_or_default());
     let changed = old.iter().enumerate().filter(|(_, method)| match new {
         Some(new) => {
-            position(new, method.id).is_none_or(|index| new[index].digest_for(strict) != method.digest_for(strict))
+            position(new, method.id).is_none_or(|index| new[index].digest(positions) != method.digest(positions))
         }
         None => world.changed_without_module(method.id),
     });

@@ -2,7 +2,7 @@
 
 use crate::file::{Packed, Stored};
 use crate::input::{Claim, Input, Salt};
-use crate::manifest::MethodTable;
+use crate::manifest::{MethodTable, Positions};
 use crate::report::State;
 use crate::{Configuration, Digest, ModuleKey, Place, Stamp, TestId, TestKind};
 use roaring::RoaringBitmap;
@@ -115,8 +115,8 @@ impl TestResult {
 pub struct Record {
     /// The test's own command: arguments, folder, runner and properties.
     pub command: Digest,
-    /// Whether any of its processes could have seen a source position.
-    pub saw_positions: bool,
+    /// The most that any of its processes could have seen.
+    pub positions: Positions,
     /// Indexes into [`Tables::modules`], each with the methods reached in that table.
     pub methods: Vec<(u32, RoaringBitmap)>,
     /// Indexes into [`Tables::inputs`].

@@ -4,18 +4,32 @@ use crate::file::Packed;
 use crate::{Digest, Hasher, MethodId, Place};
 use serde::{Deserialize, Serialize};
 
+/// Which source positions a test could have seen. Code is full of them, for panics, and a comment shifts them all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Positions {
+    /// Only those that the code uses as plain data.
+    #[default]
+    Plain,
+    /// It read a `Location`: also those passed to functions that may return.
+    Passed,
+    /// It panicked or took a backtrace.
+    All,
+}
+
+impl Positions {
+    pub const EACH: [Positions; 3] = [Positions::Plain, Positions::Passed, Positions::All];
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Method {
     pub id: MethodId,
-    /// What the method does, without the source positions that only a panic would show.
-    pub digest: Digest,
-    /// The same with those positions.
-    pub strict: Digest,
+    /// What the method does, with the positions of each of [`Positions::EACH`].
+    pub digests: [Digest; 3],
 }
 
 impl Method {
-    pub fn digest_for(&self, saw_positions: bool) -> Digest {
-        if saw_positions { self.strict } else { self.digest }
+    pub fn digest(&self, positions: Positions) -> Digest {
+        self.digests[positions as usize]
     }
 }
 
@@ -92,7 +106,7 @@ impl Manifest {
         debug_assert!(methods.is_sorted_by(|a, b| a.id < b.id));
         let mut id = Hasher::default();
         for method in methods {
-            id.number(method.id.0).digest(method.digest).digest(method.strict);
+            method.digests.iter().fold(id.number(method.id.0), |id, digest| id.digest(*digest));
         }
         Manifest { id: id.finish(), table: MethodTable::new(methods, labels) }
     }

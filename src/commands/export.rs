@@ -114,7 +114,7 @@ fn exported(
                 name: label.name.to_owned(),
                 path,
                 line,
-                digest: method.digest.to_string(),
+                digest: method.digest(record.positions).to_string(),
             })
         }));
     }

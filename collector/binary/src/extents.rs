@@ -6,6 +6,7 @@
 
 use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
 use crate::functions::{Code, Function, FunctionIndex, Origin};
+use crate::names::Name;
 use crate::x86::scan::{Reference, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -28,6 +29,9 @@ pub const LOCATION: u64 = 24;
 /// How far optimised code is taken to point before a table that it indexes, as in `table[c - 'a']`.
 const BIAS: u64 = 1024;
 
+/// The same for a pointer that is plainly not at its table, as in `table[year - 1900]`.
+pub const FAR_BIAS: u64 = 1 << 24;
+
 /// How a pointer is used, as far as we can tell.
 #[derive(Clone, Copy)]
 pub struct Use {
@@ -35,18 +39,34 @@ pub struct Use {
     pub length: Option<u64>,
     pub stride: Option<u8>,
     pub bound: Option<u32>,
+    /// It goes to a function that takes `fmt::Arguments`.
+    pub formats: bool,
 }
 
 impl Use {
-    pub fn by(function: &Function, reference: &Reference) -> Use {
-        Use { origin: function.origin, length: reference.length, stride: reference.stride, bound: reference.bound }
+    /// A pointer of which nothing more is known.
+    pub fn plain(origin: Origin) -> Use {
+        Use { origin, length: None, stride: None, bound: None, formats: false }
+    }
+
+    pub fn by(function: &Function, reference: &Reference, callee: Option<&Name>) -> Use {
+        let formats = callee.is_some_and(|callee| {
+            callee.is_standard() && (callee.text.contains("fmt") || callee.text.ends_with("print"))
+        });
+        Use {
+            origin: function.origin,
+            length: reference.length,
+            stride: reference.stride,
+            bound: reference.bound,
+            formats,
+        }
     }
 
     /// A pointer in data. If it is half of a slice, the length comes next.
     pub fn stored(elf: &Elf, slot: Address) -> Use {
         let is_number = elf.role_at(slot) != Some(Role::Got) && elf.pointer_at(slot + 8).is_none();
         let length = elf.word(slot + 8).filter(|&length| is_number && length > 0);
-        Use { origin: Origin::Literal, length, stride: None, bound: None }
+        Use { length, ..Use::plain(Origin::Literal) }
     }
 }
 
@@ -261,10 +281,30 @@ impl<'a> Extents<'a> {
         self.cuts[index].0..self.cuts[index + 1].0
     }
 
+    /// The start and size of the chunk that starts at `address`, if a soft cut ends it.
+    pub fn before_soft_cut(&self, address: Address) -> Option<(Address, u64)> {
+        let index = self.cuts.binary_search_by_key(&address, |cut| cut.0).ok()?;
+        self.cuts.get(index + 1).filter(|next| next.1 == Cut::Soft).map(|next| (address, next.0 - address))
+    }
+
     /// The first cut after chunk `index` that is at least as strong as `strength`, or `limit` if that comes first.
     fn next_cut(&self, index: usize, strength: Cut, limit: Address) -> Address {
         let cut = self.cuts[index + 1..].iter().find(|cut| cut.1 >= strength || cut.0 >= limit);
         cut.map_or(limit, |cut| cut.0.min(limit))
+    }
+
+    /// Whether code indexes from an address where no table starts: outside the data, or deep in something else.
+    /// GCC folds any constant into a table's address.
+    pub fn is_far_off(&self, reference: &Reference) -> bool {
+        let target = reference.target;
+        let is_off = || match (self.elf.role_at(target), self.elf.object_at(target)) {
+            (_, Some(object)) => target - self.elf.objects[object].start >= 256,
+            (Some(Role::Constants | Role::Variables), None) => {
+                reference.stride > Some(1) && self.elf.local_pointer_at(target).is_none()
+            }
+            _ => reference.stride > Some(1),
+        };
+        reference.stride.is_some() && target < THREAD_LOCALS && is_off()
     }
 
     /// The least that a pointer to `target`, which lies in a data section, can be used to read.
@@ -272,34 +312,39 @@ impl<'a> Extents<'a> {
     pub fn reach(&self, target: Address, usage: Use) -> Range<Address> {
         let index = self.chunk_at(target);
         let chunk = self.chunk(index);
-        if usage.origin == Origin::Precompiled {
-            let sliced = usage.length.filter(|&length| self.text(target, length).is_some());
-            return chunk.start..chunk.end.max(target + sliced.unwrap_or(0));
-        }
         let section = self.elf.section_at(target).map_or(chunk.clone(), |section| section.range.clone());
+        let object = self.elf.object_at(target).map(|index| &self.elf.objects[index]);
+        // A C++ object points a little way into its class's vtable, which is no table of the user's.
+        if object.is_some_and(|it| it.name.starts_with(b"_ZT")) && usage.stride.is_none_or(|stride| stride == 1) {
+            return chunk;
+        }
         if usage.origin == Origin::Folded && usage.stride.is_some() && target < THREAD_LOCALS {
             return (chunk.start - 1).clamp(section.start, chunk.start)..(target + BIAS).clamp(chunk.end, section.end);
         }
-        if let Some(object) = self.elf.object_at(target).map(|index| &self.elf.objects[index]) {
-            // C passes `table - 1` around to count from one. A C++ object points into its vtable for another reason.
-            let before_next = target > object.start && chunk.end - target <= 16 && !object.name.starts_with(b"_ZT");
+        if let Some(object) = object {
+            // C passes `table - 1` around to count from one.
+            let before_next = usage.origin != Origin::Precompiled && target > object.start && chunk.end - target <= 16;
             return chunk.start..if before_next { (chunk.end + 16).min(section.end) } else { chunk.end };
         }
         let within = |bytes: u64, strength| self.next_cut(index, strength, Address(target.0.saturating_add(bytes)));
         let bytes = self.elf.bytes_at(target);
         let own = &bytes[..bytes.len().min((chunk.end - target) as usize)];
+        let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
         let end = match (usage.length, usage.bound.map(u64::from)) {
+            // `fmt::Arguments` holds a bare string's length doubled, plus one.
+            (Some(tagged), _) if usage.formats && tagged == filled * 2 + 1 => chunk.end,
             (Some(length), _) if self.text(target, length).is_some() => target + length,
+            _ if usage.origin == Origin::Precompiled => chunk.end,
             (Some(count), _) | (None, Some(count)) if count > 0 => {
                 // A slice or an indexed array. Its elements' size is a guess unless the index was scaled.
-                let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
+
                 let stride = usage.stride.filter(|&stride| stride > 1 && usage.length.is_none());
                 let element = stride.map_or(filled.div_ceil(count).next_power_of_two().max(8), u64::from);
                 within(count, Cut::Hard).max(within(count.saturating_mul(element), Cut::Text))
             }
             // A linker can fold one C string into the end of another.
             _ if own.iter().filter(|&&byte| is_printable(byte)).count() * 2 >= own.len() => {
-                within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Hard)
+                within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Text)
             }
             _ => chunk.end,
         };

@@ -165,6 +165,7 @@ fn judge_origins(functions: &mut [Function]) {
     let after: Vec<_> = evidence.iter().rev().scan(None, nearest).collect();
     for (function, (before, after)) in functions.iter_mut().zip(before.into_iter().zip(after.into_iter().rev())) {
         function.origin = match function.scan.style {
+            _ if function.name.is_c_runtime() => Origin::Precompiled,
             _ if !function.name.is_rust() => Origin::Folded,
             Style::Unoptimised => Origin::Literal,
             _ if !mostly_literal => Origin::Folded,

@@ -1,6 +1,7 @@
 //! Digests of the nodes of a graph that may have cycles. Each covers the node's own content and all that it reaches,
 //! stopping at nodes that have a name.
 
+use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::{Digest, Hasher};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -15,8 +16,14 @@ impl NodeIndex {
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub to: NodeIndex,
-    /// It leads to a source position that only a panic would show.
-    pub position: bool,
+    /// The least that a test has to see for the edge to count.
+    pub positions: Positions,
+}
+
+impl Edge {
+    pub fn to(to: NodeIndex) -> Edge {
+        Edge { to, positions: Positions::Plain }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -28,11 +35,11 @@ pub struct Node {
 
 /// A digest for each node. `names` holds a digest to stand for a node wherever it is referred to, and may be shorter
 /// than `nodes`. Two nodes get the same digest only if nothing that they reach tells them apart.
-pub fn digests(nodes: &[Node], names: &[Option<Digest>], with_positions: bool) -> Vec<Digest> {
+pub fn digests(nodes: &[Node], names: &[Option<Digest>], positions: Positions) -> Vec<Digest> {
     let mut walk = Walk {
         nodes,
         names,
-        with_positions,
+        positions,
         digests: vec![Digest::default(); nodes.len()],
         low: vec![UNSEEN; nodes.len()],
         open: Vec::new(),
@@ -53,7 +60,7 @@ const DONE: usize = usize::MAX;
 struct Walk<'a> {
     nodes: &'a [Node],
     names: &'a [Option<Digest>],
-    with_positions: bool,
+    positions: Positions,
     digests: Vec<Digest>,
     /// For an open node, the lowest place in `open` that it is known to reach.
     low: Vec<usize>,
@@ -77,7 +84,7 @@ impl Walk<'_> {
             let (node, place) = (*node, *place);
             if let Some(edge) = self.nodes[node].edges.get(*next_edge) {
                 let to = edge.to.get();
-                let followed = self.name(to).is_none() && (self.with_positions || !edge.position);
+                let followed = self.name(to).is_none() && edge.positions <= self.positions;
                 if followed && self.low[to] == UNSEEN {
                     entering = Some(to);
                     continue;
@@ -98,7 +105,7 @@ impl Walk<'_> {
     fn digest_of(&self, node: usize) -> Digest {
         let mut digest = Hasher::default();
         digest.digest(self.nodes[node].content);
-        for edge in self.nodes[node].edges.iter().filter(|edge| self.with_positions || !edge.position) {
+        for edge in self.nodes[node].edges.iter().filter(|edge| edge.positions <= self.positions) {
             digest.digest(self.name(edge.to.get()).unwrap_or(self.digests[edge.to.get()]));
         }
         digest.finish()
@@ -144,7 +151,7 @@ mod tests {
         for (index, (content, edges)) in shape.iter().enumerate() {
             let edge = |to: &prop::sample::Index| Edge {
                 to: NodeIndex(position_of(to.index(shape.len())) as u32),
-                position: false,
+                positions: Positions::Plain,
             };
             nodes[position_of(index)] = Node { content: Digest(*content), edges: edges.iter().map(edge).collect() };
         }
@@ -170,14 +177,14 @@ mod tests {
             edited: prop::sample::Index,
         ) {
             let (mut nodes, last) = (graph(&shape, |index| index), shape.len() - 1);
-            let before = digests(&nodes, &[], true);
-            let mut mirrored = digests(&graph(&shape, |index| last - index), &[], true);
+            let before = digests(&nodes, &[], Positions::All);
+            let mut mirrored = digests(&graph(&shape, |index| last - index), &[], Positions::All);
             mirrored.reverse();
             prop_assert_eq!(&before, &mirrored);
 
             let edited = edited.index(nodes.len());
             nodes[edited].content = Digest(99);
-            for (node, after) in digests(&nodes, &[], true).into_iter().enumerate() {
+            for (node, after) in digests(&nodes, &[], Positions::All).into_iter().enumerate() {
                 prop_assert_eq!(after != before[node], reaches(&nodes, node, edited));
             }
         }

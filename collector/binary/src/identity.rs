@@ -8,9 +8,10 @@ use crate::debug::Sources;
 use crate::functions::{Code, Function};
 use crate::graph::digests;
 use crate::links::Links;
-use crate::names::Scheme;
+use crate::names::{Scheme, without_copy_numbers};
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
-use testimpact_schemas::manifest::{Label, Labels, Method};
+use testimpact_schemas::manifest::{Label, Labels, Method, Positions};
 use testimpact_schemas::{Digest, Hasher, MethodId};
 
 /// Longer names are generic instances that nobody reads to the end.
@@ -27,32 +28,30 @@ pub struct Methods {
 impl Methods {
     pub fn name(code: &Code, links: &Links, sources: &Sources) -> Methods {
         let names = settle_shared_names(&first_names(code, sources), links);
-        let (loose, strict) =
-            rayon::join(|| digests(&links.nodes, &names, false), || digests(&links.nodes, &names, true));
+        let levels: Vec<_> =
+            Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
+        let of_node = |node: usize| [0, 1, 2].map(|level| levels[level][node]);
 
-        let id_of = |index: usize| MethodId(names[index].unwrap_or(loose[index]).0.max(1));
-        let mut order: Vec<_> =
-            (0..names.len()).map(|index| (id_of(index), loose[index], strict[index], index)).collect();
+        let id_of = |index: usize| MethodId(names[index].unwrap_or(levels[0][index]).0.max(1));
+        let mut order: Vec<_> = (0..names.len()).map(|index| (id_of(index), of_node(index), index)).collect();
         order.sort_unstable();
 
-        let rest = |digests: &[Digest]| {
-            let strays = Digest::unordered(links.strays.iter().map(|stray| digests[stray.get()]));
-            Hasher::default().digest(digests[links.rest.get()]).digest(strays).finish()
-        };
-        let mut methods = vec![Method { id: MethodId::REST, digest: rest(&loose), strict: rest(&strict) }];
+        let rest = [0, 1, 2].map(|level| {
+            let strays = Digest::unordered(links.strays.iter().map(|stray| levels[level][stray.get()]));
+            Hasher::default().digest(levels[level][links.rest.get()]).digest(strays).finish()
+        });
+        let mut methods = vec![Method { id: MethodId::REST, digests: rest }];
         let mut labels =
             vec![Label { name: "(start-up data and data that no method refers to)".into(), ..Label::default() }];
         let mut of_function = vec![0; names.len()];
         for copies in order.chunk_by(|a, b| a.0 == b.0) {
-            let distinct = |mut digests: Vec<Digest>| {
-                digests.dedup();
-                Digest::unordered(digests)
+            let distinct = |level: usize| {
+                copies.chunk_by(move |a, b| a.1[level] == b.1[level]).map(move |alike| alike[0].1[level])
             };
-            let (digest, strict) =
-                (distinct(copies.iter().map(|it| it.1).collect()), distinct(copies.iter().map(|it| it.2).collect()));
-            copies.iter().for_each(|copy| of_function[copy.3] = methods.len() as u32);
-            methods.push(Method { id: copies[0].0, digest, strict });
-            let function = &code.functions[copies[0].3];
+            copies.iter().for_each(|copy| of_function[copy.2] = methods.len() as u32);
+            methods
+                .push(Method { id: copies[0].0, digests: [0, 1, 2].map(|level| Digest::unordered(distinct(level))) });
+            let function = &code.functions[copies[0].2];
             let source = sources.functions.get(&function.symbol.start).copied().unwrap_or_default();
             let name = function.name.text[..function.name.text.floor_char_boundary(NAME_LIMIT)].to_owned();
             labels.push(Label { name, file: source.file, line: source.line });
@@ -67,23 +66,29 @@ fn first_names(code: &Code, sources: &Sources) -> Vec<Digest> {
     let plain = |function: &Function| {
         let mut name = Hasher::default();
         name.number(function.name.scheme as u64);
-        // GCC names a file's initialiser after the first thing in the file.
-        name.bytes(if function.name.text.starts_with("_GLOBAL__sub_I_") { "initialiser" } else { &function.name.text });
         match function.name.scheme {
-            Scheme::Legacy => name.digest(arguments(function).unwrap_or_default()),
-            Scheme::V0 => &mut name,
-            Scheme::Cpp | Scheme::Plain => name.bytes(function.symbol.file),
+            // GCC names a file's initialiser after the first thing in the file.
+            _ if function.name.text.starts_with("_GLOBAL__sub_I_") => name.bytes(function.symbol.file),
+            Scheme::Legacy => name.bytes(&function.name.text).digest(arguments(function).unwrap_or_default()),
+            // A destructor has variants that only their symbols tell apart.
+            Scheme::Cpp => name.bytes(without_copy_numbers(&String::from_utf8_lossy(function.symbol.name))),
+            Scheme::V0 | Scheme::Plain => name.bytes(&function.name.text),
         };
         name.finish()
     };
     let mut names: Vec<_> = code.functions.iter().map(plain).collect();
-    // Without generic arguments, a legacy symbol's hash is the next best thing: edits of a body leave it alone.
     let counts = count(&names);
-    for (name, function) in names.iter_mut().zip(&code.functions) {
-        let lacks_arguments = function.name.scheme == Scheme::Legacy && arguments(function).is_none();
-        if lacks_arguments && counts[name] > 1 && !function.name.is_standard() {
-            let symbol = function.symbol.name;
-            *name = Digest::of(&symbol[..memchr::memmem::find(symbol, b".llvm.").unwrap_or(symbol.len())]);
+    for (name, function) in
+        names.iter_mut().zip(&code.functions).filter(|(name, it)| counts[name] > 1 && !it.name.is_standard())
+    {
+        let symbol = function.symbol.name;
+        match function.name.scheme {
+            // Without generic arguments, the symbol's hash is the next best thing: edits of a body leave it alone.
+            Scheme::Legacy if arguments(function).is_none() => {
+                *name = Digest::of(&symbol[..memchr::memmem::find(symbol, b".llvm.").unwrap_or(symbol.len())]);
+            }
+            Scheme::Cpp | Scheme::Plain => *name = Hasher::default().digest(*name).bytes(function.symbol.file).finish(),
+            Scheme::Legacy | Scheme::V0 => {}
         }
     }
     names
@@ -99,7 +104,7 @@ fn count(names: &[Digest]) -> FxHashMap<Digest, u32> {
 fn settle_shared_names(names: &[Digest], links: &Links) -> Vec<Option<Digest>> {
     let counts = count(names);
     let unique: Vec<_> = names.iter().map(|name| Some(*name).filter(|name| counts[name] == 1)).collect();
-    let contents = digests(&links.nodes, &unique, true);
+    let contents = digests(&links.nodes, &unique, Positions::All);
     let mut agreed = FxHashMap::<Digest, Option<Digest>>::default();
     for (name, &content) in names.iter().zip(&contents).filter(|(name, _)| counts[name] > 1) {
         agreed.entry(*name).and_modify(|seen| *seen = seen.filter(|&seen| seen == content)).or_insert(Some(content));

@@ -49,7 +49,7 @@ impl Analysis {
             labels: vec![Label { name: format!("(the whole program: {why})"), ..Label::default() }],
         };
         Analysis {
-            manifest: Manifest::new(&vec![Method { id: MethodId::REST, digest, strict: digest }], &labels),
+            manifest: Manifest::new(&vec![Method { id: MethodId::REST, digests: [digest; 3] }], &labels),
             plan: Packed::plain(&ProbePlan::without_probes()),
             exports: Vec::new(),
         }

@@ -2,7 +2,7 @@
 //! address is an edge.
 
 use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS, is_mangled};
-use crate::extents::{Cut, Extents, Use};
+use crate::extents::{Cut, Extents, FAR_BIAS, Use};
 use crate::functions::{Code, Function, FunctionIndex, Origin, through_tables};
 use crate::graph::{Edge, Node, NodeIndex};
 use crate::names::{Name, is_environ};
@@ -11,6 +11,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 use std::ops::Range;
+use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher, Roots};
 
@@ -48,7 +49,7 @@ struct Linker<'a> {
     blanked: Vec<Cow<'a, [u8]>>,
     object_names: Vec<Digest>,
     /// Sorted.
-    spans: Vec<(Address, u16)>,
+    spans: Vec<(Address, u64)>,
     /// Whether we would notice a panic, and may therefore leave positions out.
     sees_panics: bool,
     /// Whether this toolchain ends a `Location`'s file name with a NUL, which tells it from the user's own data.
@@ -61,7 +62,7 @@ impl Links {
         let functions =
             code.functions.par_iter().enumerate().map(|(index, it)| linker.function(FunctionIndex(index as u32), it));
         let chunks = (0..extents.cuts.len() - 1).into_par_iter().map(|index| linker.chunk(index));
-        let spans = linker.spans.par_iter().map(|&(start, size)| linker.data(start..start + u64::from(size)));
+        let spans = linker.spans.par_iter().map(|&(start, size)| linker.data(start..start + size));
         let mut drafts: Vec<Draft> = functions.chain(chunks).chain(spans).collect();
         linker.attach_test_descriptors(&mut drafts);
         drafts.push(linker.rest());
@@ -92,11 +93,14 @@ impl<'a> Linker<'a> {
             Usage::Access(size)
                 if elf.section_at(reference.target).is_some_and(|it| it.holds_data() && it.role != Role::Got) =>
             {
-                Some((reference.target, size))
+                Some((reference.target, u64::from(size)))
             }
             _ => None,
         });
-        let mut spans: Vec<_> = accessed.collect();
+        let precompiled =
+            code.functions.iter().filter(|it| it.origin == Origin::Precompiled).flat_map(|it| &it.scan.references);
+        let mut spans: Vec<_> =
+            accessed.chain(precompiled.filter_map(|it| extents.before_soft_cut(it.target))).collect();
         spans.sort_unstable();
         spans.dedup();
         let mut linker = Linker {
@@ -181,7 +185,7 @@ impl<'a> Linker<'a> {
                     gimli::Pointer::Direct(address) => Some(Pointee::Local(Address(address))),
                     gimli::Pointer::Indirect(slot) => self.elf.pointer_at(Address(slot)),
                 };
-                let usage = Use { origin: Origin::Literal, length: None, stride: None, bound: None };
+                let usage = Use::plain(Origin::Literal);
                 self.add_pointee(&mut draft, pointee.unwrap_or(Pointee::Import(b"", 0)), usage);
             }
             let pad = handlers.first_landing_pad.map(|offset| (index, function.symbol.start + offset, false));
@@ -205,7 +209,7 @@ impl<'a> Linker<'a> {
     }
 
     fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
-        let (target, usage) = (reference.target, Use::by(function, reference));
+        let (target, usage) = (reference.target, Use::by(function, reference, self.callee_name(reference)));
         if self.elf.role_at(target) == Some(Role::Got) {
             match self.elf.pointer_at(target) {
                 Some(pointee) => self.add_pointee(draft, pointee, usage),
@@ -220,39 +224,49 @@ impl<'a> Linker<'a> {
                 };
             }
         } else if let Usage::Access(size) = reference.usage
-            && let Ok(span) = self.spans.binary_search(&(target, size))
+            && let Ok(span) = self.spans.binary_search(&(target, size.into()))
         {
-            draft.edges.push(Edge { to: self.span_node(span), position: false });
+            draft.edges.push(Edge::to(self.span_node(span)));
         } else if let Some(entries) = self.extents.offset_tables.get(&target) {
             for &entry in entries {
-                self.add_pointee(
-                    draft,
-                    Pointee::Guessed(entry),
-                    Use { stride: None, bound: None, length: None, ..usage },
-                );
+                self.add_pointee(draft, Pointee::Guessed(entry), Use::plain(usage.origin));
             }
             // Numbers can pass for offsets into data, so those count as bytes too.
             if entries.first().is_some_and(|&first| self.elf.role_at(first) != Some(Role::Code)) {
                 self.add_pointee(draft, Pointee::Local(target), usage);
             }
         } else if reference.usage == Usage::Guess
+            && reference.stride.is_none()
             && self.code.at(target).is_some_and(|it| self.code[it].symbol.start != target && Some(it) != draft.owner)
         {
             draft.content.number(target.0);
-        } else if self.is_only_a_position(function, reference) {
-            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), position: true });
+        } else if let Some(positions) = self.as_position(function, reference) {
+            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), positions });
+        } else if let Some(bare) =
+            self.extents.before_soft_cut(target).filter(|_| function.origin == Origin::Precompiled)
+            && let Ok(span) = self.spans.binary_search(&bare)
+            && self.extents.reach(target, usage).end <= target + bare.1
+        {
+            draft.edges.push(Edge::to(self.span_node(span)));
         } else {
             self.add_pointee(draft, Pointee::Local(target), usage);
+            if !function.name.is_rust() && self.extents.is_far_off(reference) {
+                for object in self.elf.objects.iter().filter(|it| it.start > target && it.start - target < FAR_BIAS) {
+                    draft.edges.push(Edge::to(self.chunk_node(self.extents.chunk_at(object.start))));
+                }
+            }
         }
     }
 
-    /// Whether a reference is to a `Location` that cannot be read without our noticing. Optimised code reads one
-    /// without a call, so there it must go straight to a panic. Unoptimised code calls a method of `Location`.
-    fn is_only_a_position(&self, function: &Function, reference: &Reference) -> bool {
-        let Some(callee) = self.callee_name(reference).filter(|_| self.sees_panics) else { return false };
-        let Some(file_end) = self.extents.location_file(reference.target) else { return false };
+    /// For a reference to a `Location` that cannot be read without our noticing, what a test has to see for it to count.
+    /// Optimised code reads one without a call, so there it must go straight to a panic. Unoptimised code calls a
+    /// method of `Location`. Any other function than the standard library's may be taking the user's own data.
+    fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
+        let callee = self.callee_name(reference).filter(|_| self.sees_panics)?;
+        let file_end = self.extents.location_file(reference.target)?;
         let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
-        callee.only_panics() || (function.origin != Origin::Folded && callee.is_standard() && made_by_compiler)
+        let is_passed = function.origin != Origin::Folded && callee.is_standard() && made_by_compiler;
+        if callee.only_panics() { Some(Positions::All) } else { is_passed.then_some(Positions::Passed) }
     }
 
     fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
@@ -279,7 +293,7 @@ impl<'a> Linker<'a> {
             let offset = target - self.code[function].symbol.start;
             draft.content.number(offset);
             if Some(function) != draft.owner {
-                draft.edges.push(Edge { to: NodeIndex(function.0), position: false });
+                draft.edges.push(Edge::to(NodeIndex(function.0)));
             }
             if offset > 0 {
                 let returning =
@@ -325,7 +339,7 @@ impl<'a> Linker<'a> {
             // A chunk behind a soft cut hangs on the one before it.
             if index == first || cut != Cut::Soft {
                 draft.content.number(start - origin);
-                draft.edges.push(Edge { to: self.chunk_node(index), position: false });
+                draft.edges.push(Edge::to(self.chunk_node(index)));
             }
         }
     }
@@ -340,7 +354,7 @@ impl<'a> Linker<'a> {
         let mut draft = self.data(range.clone());
         if self.extents.cuts[index + 1].1 == Cut::Soft {
             draft.content.number(range.end - range.start);
-            draft.edges.push(Edge { to: self.chunk_node(index + 1), position: false });
+            draft.edges.push(Edge::to(self.chunk_node(index + 1)));
         }
         draft
     }
@@ -391,16 +405,14 @@ impl<'a> Linker<'a> {
             let chunk = self.extents.chunk_at(descriptor);
             let slots = self.elf.pointers_in(&self.extents.chunk(chunk));
             let function = slots.iter().find_map(|it| self.code.at(self.elf.local_pointer_at(it.0)?));
-            drafts[function.unwrap_or(table.main).0 as usize]
-                .edges
-                .push(Edge { to: self.chunk_node(chunk), position: false });
+            drafts[function.unwrap_or(table.main).0 as usize].edges.push(Edge::to(self.chunk_node(chunk)));
         }
     }
 
     fn rest(&self) -> Draft {
         let elf = self.elf;
         let mut draft = Draft::default();
-        let usage = Use { origin: Origin::Precompiled, length: None, stride: None, bound: None };
+        let usage = Use::plain(Origin::Precompiled);
         for fact in &elf.loader_facts {
             draft.content.bytes(self.roots.neutralise(fact));
         }
@@ -447,12 +459,25 @@ impl<'a> Linker<'a> {
         }
         let known =
             self.spans.iter().map(|span| span.0).chain(extents.test_table.iter().map(|table| table.range.start));
+        let handlers = self.code.functions.iter().flat_map(|function| &function.handlers).flat_map(|it| &it.targets);
+        let known = known.chain(handlers.map(|target| Address(target.pointer())));
         for address in known.filter(|&address| self.elf.section_at(address).is_some()) {
             reached[self.chunk_node(extents.chunk_at(address)).get()] = true;
         }
+        // Unoptimised C++ gives each file its own copy of a header's constants, used or not. A scalar is no table that a
+        // biased pointer could be reading, and neither is one of several alike.
+        let mut copies = FxHashMap::<&[u8], u32>::default();
+        self.elf.objects.iter().for_each(|object| *copies.entry(object.name).or_default() += 1);
+        let is_unused_constant = |start: Address| {
+            let object = self.elf.object_at(start).map(|index| &self.elf.objects[index]);
+            let is_local =
+                self.elf.role_at(start) == Some(Role::Constants) && object.is_some_and(|it| !it.file.is_empty());
+            is_local && object.is_some_and(|it| it.size <= 8 || copies[it.name] > 1)
+        };
         let is_stray = |&index: &usize| {
             let range = extents.chunk(index);
             !reached[self.chunk_node(index).get()]
+                && !is_unused_constant(range.start)
                 && self.elf.section_at(range.start).is_some_and(|it| it.holds_data() && it.role != Role::Got)
                 && !self.is_jump_table(range.start)
                 && self.has_content(&range)

@@ -58,28 +58,37 @@ impl Name {
     }
 
     pub fn is_rust(&self) -> bool {
+        self.is_mangled_rust() || self.is_standard()
+    }
+
+    fn is_mangled_rust(&self) -> bool {
         matches!(self.scheme, Scheme::Legacy | Scheme::V0)
     }
 
-    /// The crate of a Rust function's type or, for a primitive or generic type, of its trait.
-    fn first_crate(&self) -> &str {
-        let before_path = self.text.split("::").next().filter(|it| self.is_rust() && it.len() < self.text.len());
-        // An inherent method of a primitive, like `<str>::len`, can only be the standard library's.
-        before_path.map_or("", |it| {
-            if it.ends_with('>') {
-                "core"
-            } else {
-                it.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap_or(it)
-            }
-        })
+    /// Whether a Rust function comes from one of `crates`: for a trait's method, both the type and the trait do.
+    fn is_from(&self, crates: impl Fn(&str) -> bool) -> bool {
+        let starts_in = |path: &str| {
+            let Some((head, _)) = path.split_once("::") else { return false };
+            // An inherent method of a primitive, like `<str>::len`, can only be the standard library's.
+            head.ends_with('>') || head.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().is_some_and(&crates)
+        };
+        let traits = self.text.split(" as ").skip(1).filter(|_| self.text.starts_with('<'));
+        self.is_mangled_rust() && starts_in(&self.text) && traits.take(1).all(starts_in)
     }
 
     pub fn is_standard(&self) -> bool {
-        STANDARD.contains(&self.first_crate())
+        self.is_from(|name| STANDARD.contains(&name))
+            || self.text == "rust_eh_personality"
+            || self.text.starts_with("__rust_")
+    }
+
+    /// Whether it is part of the start-up code that the C compiler links into everything.
+    pub fn is_c_runtime(&self) -> bool {
+        ["register_tm_clones", "deregister_tm_clones", "__do_global_dtors_aux"].contains(&&*self.text)
     }
 
     pub fn may_be_precompiled(&self) -> bool {
-        self.is_standard() || VENDORED.contains(&self.first_crate())
+        self.is_standard() || self.is_from(|name| STANDARD.contains(&name) || VENDORED.contains(&name))
     }
 
     fn standard_with(&self, parts: &[&str]) -> bool {
@@ -106,8 +115,7 @@ impl Name {
     }
 
     pub fn reads_location(&self) -> bool {
-        let own_type = self.text.trim_start_matches(['<', '&']).starts_with("core::panic::location::Location");
-        own_type || self.starts_panic()
+        self.text.trim_start_matches(['<', '&']).starts_with("core::panic::location::Location")
     }
 
     pub fn prints_panic_backtrace(&self) -> bool {
@@ -157,7 +165,7 @@ pub fn is_environ(symbol: &[u8]) -> bool {
 }
 
 /// Drops `.12` and `.llvm.345`, which change when other code does.
-fn without_copy_numbers(name: &str) -> String {
+pub fn without_copy_numbers(name: &str) -> String {
     let tail = name.rfind([':', '>', ')', '}']).map_or(0, |at| at + 1);
     let mut parts = name[tail..].split('.');
     let mut text = name[..tail].to_owned() + parts.next().unwrap_or_default();
@@ -191,5 +199,6 @@ mod tests {
             standard("<&str as core::fmt::Display>::fmt") && standard("<[u8]>::to_vec") && standard("core::ptr::read")
         );
         assert!(!standard("<shop::Till as core::fmt::Display>::fmt") && !standard("<u8 as shop::Weight>::grams"));
+        assert!(!standard("<alloc::string::String as shop::Weight>::grams"));
     }
 }

@@ -11,6 +11,7 @@ use crate::x86::scan::{Usage, uses_third_argument};
 use roaring::RoaringBitmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
+use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::probe::Address;
 
 /// The index of [`testimpact_schemas::MethodId::REST`].
@@ -26,6 +27,7 @@ pub struct ProbePlan {
     /// Methods that can run without a probe firing, each with those that refer to it.
     implied: Vec<(u32, RoaringBitmap)>,
     read_positions: RoaringBitmap,
+    panic: RoaringBitmap,
     print_panic_backtrace: RoaringBitmap,
     resolve_backtrace: RoaringBitmap,
     ensure_folder: RoaringBitmap,
@@ -37,7 +39,7 @@ pub struct ProbePlan {
 /// What a process can have done that no system call shows, judged by the methods that it ran.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Behaviour {
-    pub saw_positions: bool,
+    pub positions: Positions,
     pub printed_panic_backtrace: bool,
     pub resolved_backtrace: bool,
     pub ensured_folder: bool,
@@ -58,6 +60,7 @@ impl ProbePlan {
         let mut plan = ProbePlan {
             always: RoaringBitmap::from([REST]),
             read_positions: named(Name::reads_location),
+            panic: named(Name::starts_panic),
             print_panic_backtrace: named(Name::prints_panic_backtrace),
             resolve_backtrace: named(Name::resolves_own_backtrace),
             ensure_folder: named(Name::ensures_folder),
@@ -175,7 +178,11 @@ impl ProbePlan {
     pub fn behaviour(&self, reached: &RoaringBitmap) -> Behaviour {
         let ran = |methods: &RoaringBitmap| !methods.is_disjoint(reached);
         Behaviour {
-            saw_positions: ran(&self.read_positions) || ran(&self.resolve_backtrace),
+            positions: match (ran(&self.panic) || ran(&self.resolve_backtrace), ran(&self.read_positions)) {
+                (true, _) => Positions::All,
+                (false, true) => Positions::Passed,
+                (false, false) => Positions::Plain,
+            },
             printed_panic_backtrace: ran(&self.print_panic_backtrace),
             resolved_backtrace: ran(&self.resolve_backtrace),
             ensured_folder: ran(&self.ensure_folder),

@@ -264,11 +264,16 @@ impl<'a> Scanner<'a> {
         // `bt` and its kin can reach any bit past their operand.
         let tests_bit = matches!(instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
         let exact = !indexed && size > 0 && !tests_bit;
+        let below_image = self.elf.image().start - Address(displacement);
+        let is_biased = base == Register::None
+            && instruction.memory_index_scale() > 1
+            && displacement > 0xffff
+            && below_image < 1 << 22;
         let (target, inexact) = if base == Register::RIP {
             (Address(displacement), Usage::Pointer)
         } else if let Some(target) = self.thread_local(displacement).filter(|_| !on_stack) {
             (target, Usage::Guess)
-        } else if self.elf.fixed_address && self.elf.image().contains(&Address(displacement)) {
+        } else if self.elf.fixed_address && (self.elf.image().contains(&Address(displacement)) || is_biased) {
             (Address(displacement), Usage::Guess)
         } else {
             return;
@@ -301,11 +306,23 @@ impl<'a> Scanner<'a> {
             if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Cmp) && address.is_some() {
                 self.note_stride(self.scan.references.len() - 1, instruction);
             }
-        } else if let Some((index, _)) = wants_length.filter(|_| instruction.mnemonic() == Mnemonic::Mov) {
+        } else if let Some(index) = self.pointer_before(instruction.op0_register()).or(wants_length.map(|it| it.0))
+            && instruction.mnemonic() == Mnemonic::Mov
+        {
             self.code[immediate_field(offset, fields())].fill(0);
             self.scan.references[index].length = Some(value);
             self.wants_length = None;
         }
+    }
+
+    /// The pointer in the argument before the one that `register` passes, unless it has its length already.
+    fn pointer_before(&self, register: Register) -> Option<usize> {
+        use Register::{R8, R9, RCX, RDI, RDX, RSI};
+        let pair =
+            [RDI, RSI, RDX, RCX, R8, R9].array_windows().find(|[_, second]| *second == register.full_register())?;
+        self.held
+            .get(pair[0])
+            .filter(|&index| index >= self.block_start && self.scan.references[index].length.is_none())
     }
 
     /// A program's thread-locals lie just below the thread pointer.
