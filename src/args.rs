@@ -229,4 +229,13 @@ pub struct RunnerArgs {
     /// Write the results as JUnit XML, with skipped tests and why
     #[arg(long, value_name = "FILE", env = "TESTIMPACT_JUNIT")]
     pub junit: Option<PathBuf>,
+    #[command(flatten)]
+    pub label: LabelArg,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct LabelArg {
+    /// Name this run, so that `import` can join what roles on other machines recorded under the same name
+    #[arg(long, value_name = "ID", env = "TESTIMPACT_RUN")]
+    pub run: Option<String>,
 }

@@ -1,5 +1,6 @@
 //! Getting a [`Build`]: of the working tree, of delivered files, or of a commit.
 
+use crate::args::LabelArg;
 use crate::ui;
 use crate::workspace::{Current, Workspace};
 use anyhow::{Result, anyhow};
@@ -9,7 +10,7 @@ use testimpact_collector::{SnapshotSource, snapshot};
 use testimpact_harness::{BuildOptions, scan};
 use testimpact_recommender::git::Git;
 use testimpact_schemas::build::{Build, BuildHeader};
-use testimpact_schemas::impact::BuildRef;
+use testimpact_schemas::impact::{BuildRef, Run};
 use testimpact_schemas::{Digest, Root};
 use testimpact_store::Catalog;
 
@@ -31,11 +32,24 @@ pub fn head(workspace: &Workspace) -> Option<String> {
     Git::open(&workspace.project.root).and_then(|git| git.head()).ok()
 }
 
-/// What a run on `content` is tied to.
-pub fn reference(workspace: &Workspace, catalog: &Catalog, content: Digest) -> BuildRef {
+/// A run that begins its life now, tied to the build whose modules have `content`.
+pub fn new_run(workspace: &Workspace, catalog: &Catalog, content: Digest, label: &LabelArg) -> Run {
     let is_in_use =
         |name: &&str| catalog.named_build(name, &workspace.configuration).is_some_and(|build| build.content == content);
-    BuildRef { content, name: catalog.in_use().filter(is_in_use).map(str::to_owned), commit: head(workspace) }
+    Run {
+        stamp: workspace.store.next_stamp(),
+        configuration: workspace.configuration.clone(),
+        build: BuildRef {
+            content,
+            name: catalog.in_use().filter(is_in_use).map(str::to_owned),
+            commit: head(workspace),
+        },
+        skipped: 0,
+        seconds_saved: 0.0,
+        label: label.run.clone(),
+        ports: Vec::new(),
+        joined: Vec::new(),
+    }
 }
 
 fn of_project(current: &Current, tracked: Vec<PathBuf>, header: BuildHeader) -> Build {
@@ -78,7 +92,8 @@ pub fn of_delivered(workspace: &Workspace, name: &str, paths: &[PathBuf]) -> Bui
     paths.iter().for_each(|path| scan::modules_below(path, usize::MAX, &mut files));
     let bases: Vec<_> =
         paths.iter().map(|path| if path.is_dir() { path } else { path.parent().unwrap_or(path) }).collect();
-    let inputs = workspace.inputs(&scan::named(files, &bases), &workspace.project.usual_roots(&workspace.options));
+    let inputs = workspace
+        .inputs(&scan::named(files, &bases), &workspace.project.usual_roots(&workspace.options, &workspace.settings));
     snapshot(
         &inputs,
         SnapshotSource::Delivered(paths),

@@ -15,6 +15,14 @@ pub enum Exit {
     Passed(u8),
 }
 
+impl Exit {
+    /// As a shell would report it.
+    pub fn of(status: std::process::ExitStatus) -> Exit {
+        let signal = std::os::unix::process::ExitStatusExt::signal(&status);
+        Exit::Passed(status.code().or(signal.map(|signal| 128 + signal)).unwrap_or(4) as u8)
+    }
+}
+
 /// A mistake in the command line, which exits with 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]

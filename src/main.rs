@@ -9,6 +9,7 @@ mod commands;
 mod exit;
 mod known;
 mod live;
+mod outside;
 mod reporters;
 mod scope;
 mod selection;

@@ -113,8 +113,21 @@ impl Workspace {
     }
 
     pub fn build(&self) -> Result<Current> {
+        self.build_with(&self.build_options())
+    }
+
+    pub fn build_silently(&self) -> Result<Current> {
+        self.build_with(&BuildOptions { quiet: true, ..self.options.clone() })
+    }
+
+    /// For commands that do not build, and learn of modules as they run.
+    pub fn unbuilt_inputs(&self) -> Inputs {
+        self.inputs(&[], &self.project.usual_roots(&self.options, &self.settings))
+    }
+
+    fn build_with(&self, options: &BuildOptions) -> Result<Current> {
         let started = SystemTime::now();
-        let mut built = self.project.build(&self.build_options(), &self.settings)?;
+        let mut built = self.project.build(options, &self.settings)?;
         if built.suites.is_empty() && self.project.system == System::Custom {
             Known::add_collected_suites(self, &mut built);
         }
@@ -161,8 +174,13 @@ impl Workspace {
             let external = history.tests.iter().filter(|(id, _)| id.is_external()).flat_map(|(_, test)| test.records());
             let tables =
                 external.filter_map(|(result, _)| history.tables.get(&result.run)).flat_map(|tables| &tables.modules);
-            let in_roles =
-                history.tables.values().rev().flat_map(|tables| &tables.modules).filter(|module| module.in_role);
+            let is_undescribed = self.project.system == System::Custom;
+            let in_roles = history
+                .tables
+                .values()
+                .rev()
+                .flat_map(|tables| &tables.modules)
+                .filter(move |module| module.in_role || is_undescribed);
             tables.chain(in_roles).filter(|module| modules.get(&module.key).is_none())
         };
         if unreported().any(|module| module.place.root == Root::Build) {

@@ -80,6 +80,7 @@ impl Inputs {
             Input::PathShape => {
                 Hasher::default().number(self.shape(Root::Project)).number(self.shape(Root::Build)).finish()
             }
+            Input::RemoteRole => Digest(testimpact_schemas::ids::random()),
             Input::Suppliers => self.once(input, || self.modules.suppliers()),
             Input::Declared(pattern) => self.once(input, || {
                 Paths::try_from(vec![pattern.clone()]).map_or(Digest::default(), |it| self.matching(&it))

@@ -1,16 +1,19 @@
 //! The run loop: finds a build's tests, runs them under observation, and turns what it saw into impact files.
 
+mod attach;
 mod cancel;
 mod digests;
 mod discover;
 mod edits;
 mod fixtures;
+mod foreground;
 mod inputs;
 mod modules;
 mod observer;
 mod output;
 mod paths;
 mod recorder;
+mod roles;
 mod runner;
 mod schedule;
 mod self_test;
@@ -21,16 +24,20 @@ mod stamp;
 mod variables;
 mod worker;
 
+pub use attach::Attachment;
 pub use cancel::Cancel;
 pub use discover::{Ignored, Tests, discover};
 pub use edits::{SourceCopies, rust_sources};
 pub use fixtures::missing_fixtures;
+pub use foreground::Foreground;
 pub use inputs::Inputs;
 pub use modules::{Module, Modules};
 pub use observer::Observer;
 pub use recorder::{Finished, Recorder};
+pub use roles::{Role, Roles, with_short_path};
 pub use runner::{Job, Progress, RunOptions, run};
 pub use self_test::self_test;
+pub use session::Footprint;
 pub use snapshot::{SnapshotSource, snapshot};
 pub use testimpact_trace::keeper;
 

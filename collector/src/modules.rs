@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
-use testimpact_binary::{Analysis, analyse, debug_file, map_file};
+use testimpact_binary::{Analysis, StateUse, analyse, analyse_state, debug_file, map_file};
 use testimpact_harness::{Framework, Listed, ModuleFile};
 use testimpact_schemas::file::{self, Durability, Packed, Stored};
 use testimpact_schemas::manifest::Manifest;
@@ -124,6 +124,18 @@ impl Module {
         self.analysis().map(|analysis| &analysis.manifest)
     }
 
+    pub(crate) fn state_use(&self) -> Option<StateUse> {
+        let bytes = map_file(&File::open(&self.path).ok()?).ok()?;
+        analyse_state(&bytes, debug_file(&self.path, &bytes).as_deref(), &self.roots).filter(|_| self.is_intact())
+    }
+
+    /// A module without probes may have run anything.
+    pub(crate) fn ran_more_than_start_up(&self, ran: &roaring::RoaringBitmap) -> bool {
+        self.analysis()
+            .and_then(|analysis| analysis.plan.get())
+            .is_none_or(|plan| !plan.has_probes() || plan.saw_any_probe(ran))
+    }
+
     /// Whether the file is still the one that was analysed.
     pub(crate) fn is_intact(&self) -> bool {
         FileStamp::of(&self.path) == Some(self.stamp)
@@ -217,6 +229,11 @@ impl Modules {
         known.by_key.insert(module.key.clone(), module.clone());
         known.by_identity.insert(module.stamp.identity, module.clone());
         Some(module)
+    }
+
+    /// As [`Modules::add`], but a module of the build keeps its place.
+    pub(crate) fn open(&self, file: ModuleFile) -> Option<Arc<Module>> {
+        if self.get(&file.key).is_none() { self.add(file) } else { Module::open(file, self).map(Arc::new) }
     }
 
     pub fn get(&self, key: &ModuleKey) -> Option<Arc<Module>> {

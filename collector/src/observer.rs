@@ -35,8 +35,8 @@ type Adopt<'a> = Box<dyn Fn(&Path) -> Option<ModuleFile> + Send + Sync + 'a>;
 pub struct Observer<'a> {
     pub inputs: &'a Inputs,
     pub salt: Salt,
-    pub(crate) trampolines: Trampolines,
-    pub(crate) adopt: Option<Adopt<'a>>,
+    trampolines: Trampolines,
+    adopt: Option<Adopt<'a>>,
     programs: Mutex<FxHashMap<FileStamp, Arc<Program>>>,
     /// Most recently used last.
     probed: Mutex<Vec<(FileStamp, Probed)>>,
@@ -50,6 +50,15 @@ impl<'a> Observer<'a> {
     pub fn new(inputs: &'a Inputs) -> Observer<'a> {
         let (programs, probed) = Default::default();
         Observer { inputs, salt: Salt::fresh(), trampolines: Trampolines::Retiring, adopt: None, programs, probed }
+    }
+
+    /// Also takes for modules the programs and libraries that `adopt` names.
+    pub fn adopting(self, adopt: Adopt<'a>) -> Observer<'a> {
+        Observer { adopt: Some(adopt), ..self }
+    }
+
+    pub fn for_servers(self) -> Observer<'a> {
+        Observer { trampolines: Trampolines::Lasting, ..self }
     }
 
     /// The module that the regular file at `path` is.

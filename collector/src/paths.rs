@@ -197,6 +197,14 @@ impl PathLog {
         }
     }
 
+    /// Forgets all but what is scratch. Returns whether anything was changed, other than by adding to it.
+    pub fn forget_looks(&mut self) -> bool {
+        let wrote = self.touched.iter().any(|path| !self.appended.contains_key(path));
+        let PathLog { scratch, own, made_links, .. } = std::mem::take(self);
+        *self = PathLog { scratch, own, made_links, ..PathLog::default() };
+        wrote
+    }
+
     /// Everything that the test changed outside our private folder.
     pub fn touched(&self) -> impl Iterator<Item = &PathBuf> {
         self.touched.iter()

@@ -80,7 +80,7 @@ impl<'a> Recorder<'a> {
     }
 
     /// The evidence of a test that passed with this footprint.
-    pub(crate) fn evidence(
+    pub fn evidence(
         &mut self,
         id: &TestId,
         command: Digest,

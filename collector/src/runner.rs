@@ -7,6 +7,7 @@ use crate::fixtures;
 use crate::observer::Observer;
 use crate::paths::Scratch;
 use crate::recorder::{Finished, Recorder};
+use crate::roles::Roles;
 use crate::schedule::{Needs, Next, Resource, Schedule};
 use crate::session::{Footprint, Session, SpareMaps};
 use crate::worker::{Attempt, End, Limits, Notice, Worker};
@@ -44,6 +45,7 @@ pub struct RunOptions {
     pub slow_after: Duration,
     /// Where the files that tests leave in `$TESTIMPACT_OUTPUT_DIR` are kept.
     pub outputs: PathBuf,
+    pub roles: Roles,
 }
 
 pub enum Progress<'a> {
@@ -390,6 +392,7 @@ impl<'a> Run<'a> {
         let written_by_fixtures = scratch.private[1..].to_vec();
         let mut session = Session::new(self.observer, scratch, std::mem::take(spare));
         session.is_doctest = test.kind() == TestKind::Doctest;
+        let open = self.options.roles.open_unnamed();
         let (attempt, outputs) = self.attempt(index, worker, Some(&mut session), true, &mut claims)?;
         for file in &test.suite.properties.required_files {
             session.expect_file(file);
@@ -401,6 +404,7 @@ impl<'a> Run<'a> {
         }
         let methods = session.take_methods();
         let mut footprint = session.footprint(methods, &test.suite.environment);
+        open.into_iter().for_each(|open| _ = self.options.roles.close(open, inputs, &mut footprint));
         if !attempt.left_daemon {
             *spare = session.into_spare();
         }

@@ -56,7 +56,11 @@ impl Footprint {
         }
         self.positions = self.positions.max(other.positions);
         self.inputs.extend(other.inputs.iter().cloned());
-        self.contacted.extend(other.contacted.iter().cloned());
+        self.inputs.sort();
+        self.inputs.dedup();
+        let new: Vec<_> =
+            other.contacted.iter().filter(|endpoint| !self.contacted.contains(endpoint)).cloned().collect();
+        self.contacted.extend(new);
         self.incomplete = self.incomplete.take().or(other.incomplete.clone());
     }
 }
@@ -523,6 +527,12 @@ impl<'a> Session<'a> {
         footprint.sensitive |= footprint.incomplete.is_some();
         footprint.incomplete = footprint.incomplete.take().or(disturbed);
         footprint
+    }
+
+    /// For a server: starts a new spell. Returns whether the last one changed a file, other than by adding to it.
+    pub fn forget_paths(&mut self) -> bool {
+        self.endpoints.contacted.clear();
+        self.paths.forget_looks()
     }
 
     /// The names that `getenv` was asked for, unless a log overflowed.

@@ -28,7 +28,13 @@ pub fn snapshot(inputs: &Inputs, source: SnapshotSource, mut header: BuildHeader
     let built = modules.par_iter().filter_map(|it| {
         Some((it.key.clone(), BuiltModule { file: inputs.whole(it), manifest: it.manifest()?.clone() }))
     });
-    let mut build = Build { header, modules: built.collect(), files: Default::default(), tests: Default::default() };
+    let mut build = Build {
+        header,
+        modules: built.collect(),
+        origins: Vec::new(),
+        files: Default::default(),
+        tests: Default::default(),
+    };
     build.header.clean &= build.modules.len() == modules.len();
     let is_module = |path: &PathBuf| FileStamp::of(path).is_some_and(|stamp| inputs.modules.find(stamp).is_some());
     match source {
@@ -50,6 +56,7 @@ pub fn snapshot(inputs: &Inputs, source: SnapshotSource, mut header: BuildHeader
         SnapshotSource::Delivered(tops) => {
             for top in tops {
                 let base = if top.is_dir() { top } else { top.parent().unwrap_or(top) };
+                build.origins.push(inputs.roots().place(base));
                 let paths = inputs.walk(top, false).into_iter().filter(|path| !is_module(path));
                 for (place, digest) in inputs.digest_files(paths.collect()) {
                     let inside = inputs

@@ -1,10 +1,11 @@
 //! Runs one command at a time to its end: answers its paused calls, gathers its output, and enforces its time limit.
 
 use crate::cancel::Cancel;
+use crate::foreground::wait_for;
 use crate::observer::explain_refusal;
 use crate::output::Captured;
 use crate::session::Session;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::PollFlags;
 use rustix::process::Signal;
 use std::io::{self, PipeReader};
 use std::os::fd::AsFd;
@@ -125,18 +126,7 @@ impl<'a> Worker<'a> {
                 Some(spawner.as_fd()),
                 can_cancel.then(|| self.cancel.as_fd()),
             ];
-            // An absent source is stood in for by one that is asked for nothing.
-            let mut polled = sources.map(|source| {
-                PollFd::from_borrowed_fd(
-                    source.unwrap_or(spawner.as_fd()),
-                    if source.is_some() { PollFlags::IN } else { PollFlags::empty() },
-                )
-            });
-            match poll(&mut polled, Timespec::try_from(wait).ok().as_ref()) {
-                Err(rustix::io::Errno::INTR) => continue,
-                other => other?,
-            };
-            let [calls, printed, reported, _] = polled.map(|it| it.revents());
+            let [calls, printed, reported, _] = wait_for(sources, Some(wait))?;
             if let Some((listener, session)) =
                 listener.zip(session.as_deref_mut()).filter(|_| calls.contains(PollFlags::IN))
                 && let Some(call) = listener.receive()

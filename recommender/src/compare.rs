@@ -144,6 +144,21 @@ impl<'a> Between<'a> {
             .map(|(file, kind)| (*file, *kind))
     }
 
+    /// A record knows a delivered file by where it was installed, and a build by its path within the delivery.
+    fn as_delivered(&self, place: Place) -> Place {
+        let builds = [self.previous, self.in_use].into_iter().filter(|build| build.header.delivered);
+        let parts: Vec<_> = place.path().iter().collect();
+        let mut tails = (0..parts.len())
+            .map(|start| Place::new(Root::Project, parts[start..].iter().collect::<std::path::PathBuf>()));
+        let origin = builds.clone().flat_map(|build| &build.origins).find(|origin| place.is_within(origin));
+        let inside = origin
+            .and_then(|origin| place.path().strip_prefix(origin.path()).ok())
+            .map(|inside| Place::new(Root::Project, inside));
+        inside
+            .or_else(|| tails.find(|tail| builds.clone().any(|build| below(&build.files, tail).next().is_some())))
+            .unwrap_or(place.clone())
+    }
+
     fn any_matching(&self, paths: &Paths) -> bool {
         self.files.keys().any(|place| place.root == Root::Project && paths.matches(place.path()))
     }
@@ -179,7 +194,7 @@ impl World for Side<'_> {
         match input {
             Input::Path(place, _) if place.is_matched_by(&settings.ignore.paths) => None,
             Input::Path(place, view) => {
-                let place = place.tidied();
+                let place = self.between.as_delivered(place.tidied());
                 let comparable = *view == View::Content && self.build.files.contains_key(&place);
                 match self.between.changed_below(&place, *view) {
                     _ if made_here(&place, *view) => None,
@@ -197,6 +212,7 @@ impl World for Side<'_> {
                 Some(service) => changed(self.between.any_matching(&service.paths)),
                 None => changed(!files.is_empty() || previous.header.content != in_use.header.content),
             },
+            Input::RemoteRole => changed(true),
             Input::Suppliers | Input::Variable(_) | Input::VariableNames | Input::PathShape => None,
         }
     }

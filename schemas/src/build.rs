@@ -28,6 +28,8 @@ pub struct BuildHeader {
 pub struct Build {
     pub header: BuildHeader,
     pub modules: BTreeMap<ModuleKey, BuiltModule>,
+    /// The folders that delivered files were taken from.
+    pub origins: Vec<Place>,
     /// The project's files that git does not ignore, and the libraries that its build made.
     pub files: BTreeMap<Place, Digest>,
     /// Its tests, each with the digest of its command.

@@ -108,6 +108,9 @@ impl TestId {
     /// The suite of whole commands that `collect --test` recorded.
     pub const COLLECTED: &str = "collected";
 
+    /// The suite under which a role writes all that it did, for another machine.
+    pub const ROLE: &str = "(role)";
+
     /// Whether somebody else has to run it.
     pub fn is_external(&self) -> bool {
         self.suite == TestId::MANUAL || self.suite == TestId::COLLECTED

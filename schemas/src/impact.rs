@@ -30,6 +30,12 @@ pub struct Run {
     pub skipped: u32,
     /// What the skipped tests took when they last ran.
     pub seconds_saved: f32,
+    /// Given with `--run`, the same on each machine that takes part.
+    pub label: Option<String>,
+    /// For a role's part, the ports that it listened on.
+    pub ports: Vec<u16>,
+    /// The parts from other machines that have been joined to it.
+    pub joined: Vec<Stamp>,
 }
 
 /// The build that a run tested.
@@ -133,6 +139,7 @@ pub enum Incomplete {
     ChangedWhileRunning(String),
     PassesOnlyUnobserved,
     RoleLost(String),
+    NothingObserved,
 }
 
 impl fmt::Display for Incomplete {
@@ -142,7 +149,10 @@ impl fmt::Display for Incomplete {
             Incomplete::Unobservable(what) => write!(f, "it uses {what}, which cannot be observed"),
             Incomplete::ChangedWhileRunning(what) => write!(f, "{what} changed while it ran"),
             Incomplete::PassesOnlyUnobserved => f.write_str("it failed under observation and passed without"),
-            Incomplete::RoleLost(role) => write!(f, "the role {role} ended or went unobserved while it ran"),
+            Incomplete::NothingObserved => {
+                f.write_str("nothing was observed, as no role or collected program did anything meanwhile")
+            }
+            Incomplete::RoleLost(role) => write!(f, "the role {role} died while it ran"),
         }
     }
 }

@@ -34,6 +34,8 @@ pub enum Input {
     Service(String),
     /// The files that match a pattern in testimpact.toml.
     Declared(String),
+    /// Stands for what a role on another machine did, until that is imported. It never holds.
+    RemoteRole,
     /// Whether the project's and the build folder's own paths are plain and short.
     PathShape,
 }
@@ -60,6 +62,7 @@ impl fmt::Display for Input {
             Input::Variable(name) => name.display().fmt(f),
             Input::VariableNames => f.write_str("names"),
             Input::Service(address) | Input::Declared(address) => f.write_str(address),
+            Input::RemoteRole => f.write_str("a role on another machine"),
             Input::PathShape => f.write_str("the spelling of the project's own path"),
         }
     }

@@ -63,6 +63,9 @@ impl Reason {
     pub fn input(input: &Input) -> Reason {
         let changed = |kind| Reason { change: Some(ChangeKind::Changed), ..Reason::new(kind, input) };
         match input {
+            Input::RemoteRole => {
+                Reason::new(ReasonKind::Unrecorded, "what its role on another machine did has not been imported")
+            }
             Input::Variable(_) => changed(ReasonKind::Env),
             Input::VariableNames => Reason { hint: Some(WALKS_ENVIRONMENT.into()), ..changed(ReasonKind::Env) },
             Input::Service(address) => Reason {
@@ -318,7 +321,7 @@ impl ExportedInput {
             Input::Variable(_) => "variable",
             Input::Service(_) => "service",
             Input::Declared(_) => "declared",
-            Input::Suppliers | Input::VariableNames | Input::PathShape => "other",
+            Input::Suppliers | Input::VariableNames | Input::PathShape | Input::RemoteRole => "other",
         };
         ExportedInput { kind: kind.into(), name: input.to_string(), digest: digest.to_string() }
     }

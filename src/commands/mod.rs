@@ -3,10 +3,13 @@
 mod audit;
 mod build;
 mod clean;
+mod collect;
 mod compare;
 mod doctor;
 mod export;
+mod manual;
 mod reset;
+mod role;
 mod run;
 mod select;
 mod status;
@@ -30,6 +33,15 @@ pub enum Command {
     Who(who::Args),
     /// Select, then run everything, and fail if a test that would have been skipped fails
     Audit(run::Args),
+    /// Record under another runner, whose output and exit status stay its own
+    #[command(after_help = collect::EXAMPLES)]
+    Collect(collect::Args),
+    /// Start a server whose activity counts for the tests that run meanwhile
+    #[command(after_help = role::EXAMPLES)]
+    Role(role::Args),
+    /// Mark off a test that a person performs
+    #[command(subcommand)]
+    Manual(manual::Command),
     /// Snapshot, list and choose builds
     #[command(subcommand)]
     Build(build::Command),
@@ -60,6 +72,9 @@ pub fn dispatch(command: Command) -> anyhow::Result<Exit> {
         Command::Why(args) => why::run(&args),
         Command::Who(args) => who::run(&args),
         Command::Audit(args) => audit::run(&args),
+        Command::Collect(args) => collect::run(&args),
+        Command::Role(args) => role::run(&args),
+        Command::Manual(command) => manual::run(&command),
         Command::Build(command) => build::run(&command),
         Command::Compare(args) => compare::run(&args),
         Command::Reset(args) => reset::run(&args),

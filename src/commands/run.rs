@@ -12,7 +12,7 @@ use anyhow::Result;
 use std::collections::{HashMap, HashSet};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
-use testimpact_collector::{Cancel, Finished, Job, Observer, Progress, Recorder, RunOptions};
+use testimpact_collector::{Cancel, Finished, Job, Observer, Progress, Recorder, Roles, RunOptions};
 use testimpact_schemas::impact::{Evidence, Outcome, Run};
 use testimpact_schemas::report::{self, Event};
 
@@ -64,6 +64,7 @@ impl Execution<'_> {
             timeout: args.timeout.or(settings.timeout).map(|it| it.0),
             slow_after: args.slow_after.or(settings.slow_after).map_or(Duration::from_secs(60), |it| it.0),
             outputs: self.workspace.store.outputs(),
+            roles: Roles::new(&self.workspace.store.folder),
         }
     }
 
@@ -154,6 +155,7 @@ impl Execution<'_> {
         if !style.quiet {
             selection::describe_unreached(&unreached);
             describe_due(selected);
+            super::manual::mention_open(workspace);
         }
         if !jobs.is_empty() && (!style.quiet || failed + unfinished > 0) {
             let ink = if failed + unfinished == 0 { GOOD } else { BAD };
@@ -194,11 +196,9 @@ impl Execution<'_> {
             return Ok(());
         }
         let run = Run {
-            stamp: workspace.store.next_stamp(),
-            configuration: workspace.configuration.clone(),
-            build: builds::reference(workspace, &recorded.catalog, current.inputs.modules.content()),
             skipped: selected.choice.skipped.len() as u32,
             seconds_saved: selected.seconds_saved(recorded) as f32,
+            ..builds::new_run(workspace, &recorded.catalog, current.inputs.modules.content(), &self.args.label)
         };
         if let Err(error) = workspace.store.add_impact(&recorder.finish(run)) {
             ui::warn(format_args!("this run was not recorded: {error}"));

@@ -92,6 +92,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     }
     categories.iter().for_each(|(name, counts)| say!("{FAINT}category {name}: {counts}{FAINT:#}"));
     say!("{STRONG}{total}{STRONG:#} in {}", ui::count(configurations.len(), "configuration"));
+    super::manual::mention_open(&workspace);
     if pairs.is_empty() {
         ui::note("no test is known yet; `testimpact run` finds and runs them");
     }

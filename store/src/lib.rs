@@ -3,6 +3,7 @@
 mod catalog;
 mod files;
 mod index;
+mod join;
 mod prune;
 
 pub use catalog::Catalog;
@@ -167,6 +168,14 @@ impl Store {
             )?;
         }
         self.add(Kind::Impact, impact.run.stamp, impact).map(drop)
+    }
+
+    /// Keeps a role's part of a run, which means nothing here, for another machine to import.
+    pub fn add_part(&self, part: &ImpactFile) -> Result<PathBuf, StoreError> {
+        let bytes = file::seal(part);
+        let path = self.folder.join("parts").join(FileName::of(Kind::Impact, part.run.stamp, &bytes).to_string());
+        file::write_bytes(&path, &bytes, Durability::Durable).map_err(failed("write", &path))?;
+        Ok(path)
     }
 
     pub fn add_change(&self, change: Change) -> Result<(), StoreError> {

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher, Place, Roots};
 
-type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
 type Unit<'a> = gimli::Unit<Bytes<'a>>;
 
@@ -50,7 +50,7 @@ impl<'a> DebugInfo<'a> {
         DebugInfo(sections)
     }
 
-    fn dwarf(&self) -> Dwarf<'_> {
+    pub fn dwarf(&self) -> Dwarf<'_> {
         self.0.borrow(|section| Bytes::new(section, LittleEndian))
     }
 
@@ -106,7 +106,7 @@ impl<'a> DebugInfo<'a> {
     }
 }
 
-fn headers<'a>(dwarf: &Dwarf<'a>) -> Vec<gimli::UnitHeader<Bytes<'a>>> {
+pub fn headers<'a>(dwarf: &Dwarf<'a>) -> Vec<gimli::UnitHeader<Bytes<'a>>> {
     let mut units = dwarf.units();
     std::iter::from_fn(|| units.next().ok()?).collect()
 }

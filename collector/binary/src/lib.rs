@@ -14,8 +14,10 @@ mod graph;
 mod identity;
 mod links;
 mod names;
+mod parameters;
 mod plan;
 mod registration;
+mod state;
 mod unwind;
 mod x86;
 
@@ -24,6 +26,7 @@ pub use debug::debug_file;
 pub use elf::ElfError;
 pub use foreign::Linkage;
 pub use plan::{Behaviour, ProbePlan};
+pub use state::StateUse;
 pub use x86::getenv::{VariableLog, hook_getenv};
 pub use x86::probe::{ProbedCode, Trampolines};
 
@@ -56,25 +59,49 @@ impl Analysis {
     }
 }
 
+/// What the phases have made of a module that has symbols.
+struct Phases<'a> {
+    elf: &'a elf::Elf<'a>,
+    dwarf: &'a debug::DebugInfo<'a>,
+    sources: &'a debug::Sources,
+    code: &'a functions::Code<'a>,
+    extents: &'a extents::Extents<'a>,
+    links: &'a links::Links,
+    methods: &'a identity::Methods,
+}
+
+/// `None` if the module has to count as one method.
+fn with_phases<T>(elf: &elf::Elf, debug: Option<&[u8]>, roots: &Roots, last: impl FnOnce(&Phases) -> T) -> Option<T> {
+    if elf.functions.is_empty() || elf.relocates_text {
+        return None;
+    }
+    let dwarf = &debug::DebugInfo::load(debug.unwrap_or(elf.bytes));
+    let (mut code, sources) = rayon::join(|| functions::Code::read(elf), || dwarf.sources(roots));
+    registration::split(elf, dwarf, &mut code);
+    let extents = &extents::Extents::find(elf, &code);
+    let links = &links::Links::build(elf, &code, extents, roots);
+    let methods = &identity::Methods::name(&code, links, &sources);
+    Some(last(&Phases { elf, dwarf, sources: &sources, code: &code, extents, links, methods }))
+}
+
 /// Finds the methods of `program`. `debug` is its separate debug file, if it has one.
 pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<Analysis, ElfError> {
-    let roots = &roots.embedded();
-    let elf = elf::Elf::parse(program, debug)?;
-    if elf.functions.is_empty() || elf.relocates_text {
-        let why = if elf.relocates_text { "the loader rewrites its code" } else { "it has no symbols" };
-        return Ok(Analysis { exports: elf.mangled_exports(), ..Analysis::opaque(elf.loaded_digest(roots), why) });
-    }
-    let dwarf = debug::DebugInfo::load(debug.unwrap_or(program));
-    let (mut code, sources) = rayon::join(|| functions::Code::read(&elf), || dwarf.sources(roots));
-    registration::split(&elf, &dwarf, &mut code);
-    let extents = extents::Extents::find(&elf, &code);
-    let links = links::Links::build(&elf, &code, &extents, roots);
-    let methods = identity::Methods::name(&code, &links, &sources);
+    let (elf, roots) = (elf::Elf::parse(program, debug)?, &roots.embedded());
+    let analysis = with_phases(&elf, debug, roots, |Phases { elf, code, links, methods, .. }| {
+        let plan = || Packed::plain(&ProbePlan::make(elf, code, links, methods));
+        let (plan, manifest) = rayon::join(plan, || Manifest::new(&methods.methods, &methods.labels));
+        Analysis { plan, manifest, exports: Vec::new() }
+    });
+    let why = if elf.relocates_text { "the loader rewrites its code" } else { "it has no symbols" };
     Ok(Analysis {
-        plan: Packed::plain(&ProbePlan::make(&elf, &code, &links, &methods)),
-        manifest: Manifest::new(&methods.methods, &methods.labels),
         exports: elf.mangled_exports(),
+        ..analysis.unwrap_or_else(|| Analysis::opaque(elf.loaded_digest(roots), why))
     })
+}
+
+/// Finds how the methods of a server use its state. `None` if it counts as one method.
+pub fn analyse_state(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Option<StateUse> {
+    with_phases(&elf::Elf::parse(program, debug).ok()?, debug, &roots.embedded(), StateUse::find)
 }
 
 /// Maps a program or library to read it.

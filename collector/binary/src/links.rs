@@ -27,6 +27,7 @@ pub struct Links {
     pub side_entries: Vec<(FunctionIndex, Address, bool)>,
     /// The nodes that refer to `environ`.
     pub environ_readers: Vec<NodeIndex>,
+    spans: Vec<(Address, u64)>,
 }
 
 /// A node being made.
@@ -74,6 +75,7 @@ impl Links {
             strays: Vec::new(),
             side_entries: Vec::new(),
             environ_readers: Vec::new(),
+            spans: Vec::new(),
         };
         links.nodes.reserve_exact(drafts.len());
         for (index, draft) in drafts.into_iter().enumerate() {
@@ -82,7 +84,15 @@ impl Links {
             links.nodes.push(Node { content: draft.content.finish(), edges: draft.edges });
         }
         links.strays = linker.strays(&links);
-        links
+        Links { spans: linker.spans, ..links }
+    }
+
+    /// Where a node's data starts.
+    pub fn data_address(&self, node: usize, code: &Code, extents: &Extents) -> Option<Address> {
+        let chunk = node.checked_sub(code.functions.len())?;
+        chunk
+            .checked_sub(extents.cuts.len() - 1)
+            .map_or_else(|| Some(extents.cuts[chunk].0), |span| Some(self.spans.get(span)?.0))
     }
 }
 

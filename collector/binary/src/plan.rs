@@ -175,6 +175,11 @@ impl ProbePlan {
         }
     }
 
+    /// Whether `reached` holds more than it would if no probe had fired.
+    pub fn saw_any_probe(&self, reached: &RoaringBitmap) -> bool {
+        reached.len() > self.reached(&[]).len()
+    }
+
     pub fn behaviour(&self, reached: &RoaringBitmap) -> Behaviour {
         let ran = |methods: &RoaringBitmap| !methods.is_disjoint(reached);
         Behaviour {

@@ -103,7 +103,7 @@ pub(crate) fn prepare_copy(project: &Project, copy: &Project, options: &BuildOpt
 
 pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, HarnessError> {
     let folder = build_folder(project, options);
-    if !folder.join(CACHE).exists() {
+    if !folder.join(CACHE).exists() && !options.as_it_is {
         configure(&project.root, &folder, &["-DCMAKE_BUILD_TYPE=Debug".into()], options)?;
     }
     let folder = folder.canonicalize().unwrap_or(folder);
@@ -117,7 +117,9 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
     if std::env::var_os("CMAKE_BUILD_PARALLEL_LEVEL").is_none() {
         command.arg("--parallel").arg(std::thread::available_parallelism().map_or(1, usize::from).to_string());
     }
-    run_step(command, options, |line| line.contains("Building ") || line.contains("Linking "))?;
+    if !options.as_it_is {
+        run_step(command, options, |line| line.contains("Building ") || line.contains("Linking "))?;
+    }
 
     let mut command = Command::new("ctest");
     command.arg("--show-only=json-v1").args(variant.iter().flat_map(|it| ["-C", it])).current_dir(&folder);

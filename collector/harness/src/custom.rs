@@ -15,8 +15,7 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, settings: &Settin
             !line.contains("Nothing to be done") && !line.contains("up to date") && !line.contains("no work to do")
         })?;
     }
-    let folder = build.and_then(|build| build.folder.as_ref()).map(|folder| project.root.join(folder));
-    let folder = folder.map(|folder| folder.canonicalize().unwrap_or(folder));
+    let folder = build_folder(project, settings);
     let mut paths = Vec::new();
     // A folder that describes nothing may be anything, such as a home, so it is not searched.
     if build.is_some() || !settings.test.is_empty() {
@@ -50,4 +49,9 @@ pub(crate) fn add_program(project: &Project, suite: Suite, built: &mut Built) {
     }
     let module = built.modules.iter().find(|module| module.path == real).map(|module| module.key.clone());
     built.suites.push(Suite { split: Split::Any, module, ..suite });
+}
+
+pub(crate) fn build_folder(project: &Project, settings: &Settings) -> Option<std::path::PathBuf> {
+    let folder = project.root.join(settings.build.as_ref()?.folder.as_ref()?);
+    Some(folder.canonicalize().unwrap_or(folder))
 }

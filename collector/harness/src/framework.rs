@@ -24,8 +24,8 @@ pub struct Listed {
 /// What a test program was asked to do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Invocation {
-    /// Run these of the cases that it was given.
-    Runs(Vec<String>),
+    /// Run the cases at these positions.
+    Runs(Vec<usize>),
     /// List its cases, or something that we do not understand.
     Other,
 }
@@ -146,20 +146,18 @@ impl Framework {
     }
 
     /// Which of `cases` a run with `arguments` covers. Anything unfamiliar gives [`Invocation::Other`], and so no record.
-    pub fn recognise(self, arguments: &[OsString], cases: &[&Listed]) -> Invocation {
+    pub fn recognise(self, arguments: &[OsString], cases: &[Listed]) -> Invocation {
         let Some(arguments) = arguments.iter().map(|it| it.to_str()).collect::<Option<Vec<_>>>() else {
             return Invocation::Other;
         };
         let chosen = match self {
             Framework::Libtest | Framework::LibtestMimic => libtest_choice(&arguments, cases),
             Framework::GoogleTest => google_choice(&arguments, cases),
-            Framework::Catch2 | Framework::Doctest if arguments.is_empty() => {
-                Some(cases.iter().map(|it| it.name.clone()).collect())
-            }
-            Framework::Catch2 | Framework::Doctest => {
-                let case = cases.iter().find(|case| arguments[..] == self.run_arguments(&case.name)[..1]);
-                case.map(|case| vec![case.name.clone()])
-            }
+            Framework::Catch2 | Framework::Doctest if arguments.is_empty() => Some((0..cases.len()).collect()),
+            Framework::Catch2 | Framework::Doctest => cases
+                .iter()
+                .position(|case| arguments[..] == self.run_arguments(&case.name)[..1])
+                .map(|index| vec![index]),
         };
         chosen.map_or(Invocation::Other, Invocation::Runs)
     }
@@ -171,7 +169,7 @@ fn libtest_names(listing: &str) -> impl Iterator<Item = &str> {
         .filter_map(|line| [": test", ": benchmark", ": bench"].iter().find_map(|kind| line.strip_suffix(kind)))
 }
 
-fn libtest_choice(arguments: &[&str], cases: &[&Listed]) -> Option<Vec<String>> {
+fn libtest_choice(arguments: &[&str], cases: &[Listed]) -> Option<Vec<usize>> {
     let (mut filters, mut skips) = (Vec::new(), Vec::new());
     let (mut exact, mut ordinary, mut ignored) = (false, true, false);
     let mut arguments = arguments.iter().copied();
@@ -191,13 +189,15 @@ fn libtest_choice(arguments: &[&str], cases: &[&Listed]) -> Option<Vec<String>> 
     }
     let matches =
         |name: &str, patterns: &[&str]| patterns.iter().any(|it| if exact { name == *it } else { name.contains(it) });
-    let chosen = cases.iter().filter(|case| if case.ignored { ignored } else { ordinary });
-    let chosen =
-        chosen.filter(|case| (filters.is_empty() || matches(&case.name, &filters)) && !matches(&case.name, &skips));
-    Some(chosen.map(|case| case.name.clone()).collect())
+    let is_wanted = |name: &str| (filters.is_empty() || matches(name, &filters)) && !matches(name, &skips);
+    Some(positions(cases, |case| if case.ignored { ignored } else { ordinary } && is_wanted(&case.name)))
 }
 
-fn google_choice(arguments: &[&str], cases: &[&Listed]) -> Option<Vec<String>> {
+fn positions(cases: &[Listed], is_chosen: impl Fn(&Listed) -> bool) -> Vec<usize> {
+    (0..cases.len()).filter(|&index| is_chosen(&cases[index])).collect()
+}
+
+fn google_choice(arguments: &[&str], cases: &[Listed]) -> Option<Vec<usize>> {
     let (mut filter, mut disabled) = ("*", false);
     for argument in arguments {
         match argument.split_once('=').unwrap_or((argument, "")) {
@@ -213,10 +213,9 @@ fn google_choice(arguments: &[&str], cases: &[&Listed]) -> Option<Vec<String>> {
         regex::Regex::new(&format!("^(?:{translated})$")).ok()
     };
     let (wanted, unwanted) = (compile(if wanted.is_empty() { "*" } else { wanted })?, compile(unwanted)?);
-    let chosen = cases
-        .iter()
-        .filter(|case| (disabled || !case.ignored) && wanted.is_match(&case.name) && !unwanted.is_match(&case.name));
-    Some(chosen.map(|case| case.name.clone()).collect())
+    Some(positions(cases, |case| {
+        (disabled || !case.ignored) && wanted.is_match(&case.name) && !unwanted.is_match(&case.name)
+    }))
 }
 
 #[cfg(test)]
@@ -226,24 +225,22 @@ mod tests {
     fn chosen(framework: Framework, arguments: &[&str], names: &[&str]) -> Invocation {
         let cases: Vec<_> =
             names.iter().map(|name| Listed { name: name.to_string(), ignored: name.contains("parked") }).collect();
-        framework
-            .recognise(&arguments.iter().map(OsString::from).collect::<Vec<_>>(), &cases.iter().collect::<Vec<_>>())
-    }
-
-    fn runs(names: &[&str]) -> Invocation {
-        Invocation::Runs(names.iter().map(ToString::to_string).collect())
+        framework.recognise(&arguments.iter().map(OsString::from).collect::<Vec<_>>(), &cases)
     }
 
     #[test]
     fn other_runners_command_lines_are_understood() {
         let names = ["add", "add_more", "add_parked"];
-        assert_eq!(chosen(Framework::Libtest, &["--exact", "add", "--nocapture"], &names), runs(&["add"]));
-        assert_eq!(chosen(Framework::Libtest, &["add", "--skip=more", "--test-threads", "1"], &names), runs(&["add"]));
-        assert_eq!(chosen(Framework::Libtest, &["--ignored"], &names), runs(&["add_parked"]));
+        assert_eq!(chosen(Framework::Libtest, &["--exact", "add", "--nocapture"], &names), Invocation::Runs(vec![0]));
+        assert_eq!(
+            chosen(Framework::Libtest, &["add", "--skip=more", "--test-threads", "1"], &names),
+            Invocation::Runs(vec![0])
+        );
+        assert_eq!(chosen(Framework::Libtest, &["--ignored"], &names), Invocation::Runs(vec![2]));
         assert_eq!(chosen(Framework::Libtest, &["--list"], &names), Invocation::Other);
         assert_eq!(
             chosen(Framework::GoogleTest, &["--gtest_filter=A.*:B.y-*.z"], &["A.x", "A.z", "B.x", "B.y"]),
-            runs(&["A.x", "B.y"])
+            Invocation::Runs(vec![0, 3])
         );
     }
 

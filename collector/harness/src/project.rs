@@ -1,7 +1,7 @@
 //! Finds the project, and builds it with whichever system it uses.
 
 use crate::suite::{Environment, Suite};
-use crate::{HarnessError, cargo, cmake, custom};
+use crate::{HarnessError, cargo, cmake, custom, scan};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -36,6 +36,9 @@ pub struct BuildOptions {
     pub quiet: bool,
     #[serde(skip)]
     pub colour: bool,
+    /// Only describe a CMake build, as `ctest` would find it.
+    #[serde(skip)]
+    pub as_it_is: bool,
 }
 
 impl BuildOptions {
@@ -178,12 +181,29 @@ impl Project {
         }
     }
 
+    /// Names a program or library that was seen to run as the build would, unless it belongs to the system or a tool.
+    pub fn module_at(&self, path: &Path, roots: &Roots) -> Option<ModuleFile> {
+        let path = path.canonicalize().ok().filter(|real| scan::is_module(real))?;
+        let (place, name) = (roots.place(&path), path.file_name()?.to_string_lossy());
+        let is_tool = ["usr", "lib", "lib64", "bin", "sbin", "etc", "nix", "snap"]
+            .iter()
+            .any(|top| place.path().starts_with(top))
+            || place.path().iter().any(|part| part.as_encoded_bytes().starts_with(b"."));
+        let key = match place.root {
+            Root::Build if self.system == System::Cargo => cargo::key_of(place.path())?,
+            Root::Build | Root::Project => place.path().display().to_string(),
+            Root::Home | Root::System if !is_tool => name.into_owned(),
+            _ => return None,
+        };
+        Some(ModuleFile { key: ModuleKey(key), path, has_hashed_name: false })
+    }
+
     /// The roots as they are without asking the build system, which is nearly always as a build would give them.
-    pub fn usual_roots(&self, options: &BuildOptions) -> Roots {
+    pub fn usual_roots(&self, options: &BuildOptions, settings: &Settings) -> Roots {
         match self.system {
             System::Cargo => self.roots(Some(&cargo::usual_build_folder(self, &options.cargo)), None),
             System::CMake => self.roots(Some(&cmake::build_folder(self, options)), None),
-            System::Custom => self.roots(None, None),
+            System::Custom => self.roots(custom::build_folder(self, settings).as_deref(), None),
         }
     }
 

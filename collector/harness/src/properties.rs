@@ -39,6 +39,11 @@ impl Properties {
         !(self.pass_patterns.is_empty() && self.fail_patterns.is_empty() && self.skip_patterns.is_empty())
     }
 
+    /// Whether a pass can be told from the exit code alone.
+    pub fn is_judged_by_code(&self) -> bool {
+        self.pass_patterns.is_empty() && self.fail_patterns.is_empty()
+    }
+
     pub fn has_fixtures(&self) -> bool {
         !(self.sets_up.is_empty() && self.requires.is_empty() && self.cleans_up.is_empty())
     }

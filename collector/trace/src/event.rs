@@ -24,7 +24,7 @@ pub enum Access {
     Move,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Endpoint {
     Network(SocketAddr),
     Path(PathBuf),

@@ -2,9 +2,10 @@
 //! leaves a daemon behind, it answers that daemon's paused calls, which would otherwise fail, until the daemon exits.
 
 use crate::listener::Listener;
-use crate::task::Group;
+use crate::task::{Group, Task};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::process::Signal;
 use std::collections::HashSet;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -21,6 +22,7 @@ const GUARD: i32 = 0;
 const RELEASE: i32 = 1;
 const LISTENER: i32 = 2;
 const PIPE: i32 = 3;
+const BEQUEST: i32 = 4;
 
 pub struct Keeper {
     socket: OwnedFd,
@@ -53,11 +55,24 @@ impl Keeper {
 
     /// Has `group` killed if we end before releasing it.
     pub fn guard(&self, group: Group) {
-        self.send(GUARD, group.0, &[]);
+        self.send(GUARD, -group.0, &[]);
     }
 
     pub fn release(&self, group: Group) {
-        self.send(RELEASE, group.0, &[]);
+        self.send(RELEASE, -group.0, &[]);
+    }
+
+    pub fn guard_process(&self, process: Task) {
+        self.send(GUARD, process.0, &[]);
+    }
+
+    pub fn release_process(&self, process: Task) {
+        self.send(RELEASE, process.0, &[]);
+    }
+
+    /// Has the keeper answer for `listener` once we have ended.
+    pub fn inherit_listener(&self, listener: &Listener) {
+        self.send(BEQUEST, 0, &[listener.as_fd()]);
     }
 
     pub fn adopt_listener(&self, listener: Listener) {
@@ -97,10 +112,18 @@ impl AsFd for Source {
     }
 }
 
+/// What to do when our parent has ended.
+#[derive(Default)]
+struct Will {
+    /// As `kill` takes them: a group's id is negative.
+    kill: HashSet<i32>,
+    listeners: Vec<Source>,
+}
+
 /// The keeper's own main function.
 pub fn serve(scratch_folder: Option<&Path>) -> io::Result<()> {
     let mut sources = vec![Source::Parent(io::stdin().as_fd().try_clone_to_owned()?)];
-    let mut guarded = HashSet::new();
+    let mut will = Will::default();
     let mut scratch = vec![0; 1 << 16];
     while !sources.is_empty() {
         let mut polled: Vec<_> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
@@ -115,9 +138,12 @@ pub fn serve(scratch_folder: Option<&Path>) -> io::Result<()> {
             }
             (Source::Pipe(pipe), _) => rustix::io::read(pipe, &mut scratch[..]) != Ok(0),
             (Source::Parent(socket), _) => {
-                let alive = obey(socket, &mut guarded, &mut adopted);
+                let alive = obey(socket, &mut will, &mut adopted);
                 if !alive {
-                    guarded.drain().for_each(|group| group.signal(rustix::process::Signal::KILL));
+                    will.kill.drain().for_each(|id| {
+                        if id < 0 { Group(-id).signal(Signal::KILL) } else { Task(id).signal(Signal::KILL) }
+                    });
+                    adopted.append(&mut will.listeners);
                 }
                 alive
             }
@@ -148,7 +174,7 @@ fn remove_tree(top: &Path) -> io::Result<()> {
 }
 
 /// Handles one message, and says whether more can come.
-fn obey(socket: &OwnedFd, guarded: &mut HashSet<Group>, adopted: &mut Vec<Source>) -> bool {
+fn obey(socket: &OwnedFd, will: &mut Will, adopted: &mut Vec<Source>) -> bool {
     let mut message = [[0; 4]; 2];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -161,8 +187,9 @@ fn obey(socket: &OwnedFd, guarded: &mut HashSet<Group>, adopted: &mut Vec<Source
         .drain()
         .find_map(|it| if let RecvAncillaryMessage::ScmRights(mut all) = it { all.next() } else { None });
     match message.map(i32::from_ne_bytes) {
-        [GUARD, group] => _ = guarded.insert(Group(group)),
-        [RELEASE, group] => _ = guarded.remove(&Group(group)),
+        [GUARD, id] => _ = will.kill.insert(id),
+        [RELEASE, id] => _ = will.kill.remove(&id),
+        [BEQUEST, _] => will.listeners.extend(descriptor.map(|it| Source::Listener(Listener::new(it)))),
         [LISTENER, _] => adopted.extend(descriptor.map(|it| Source::Listener(Listener::new(it)))),
         _ => adopted.extend(descriptor.map(Source::Pipe)),
     }

@@ -22,4 +22,4 @@ pub use inject::{Diversion, LoadBias, Mapping};
 pub use listener::{Listener, Notification};
 pub use shared::{SharedCode, SharedMap};
 pub use spawner::{Report, Spawner};
-pub use task::{Group, RemoteAddress, Task};
+pub use task::{Group, RemoteAddress, Rest, Task};

@@ -2,8 +2,10 @@
 
 use crate::event::Event;
 use crate::task::{RemoteAddress, Task};
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 
 const SYNC_WAKE_UP: libc::c_ulong = 1;
 
@@ -25,6 +27,25 @@ impl Notification {
     /// What the call is about to do. A call with a bad argument does nothing.
     pub fn events(&self) -> Vec<Event> {
         crate::x86::calls::decode(self)
+    }
+
+    fn exec_strings(&self, argument: usize) -> Option<Vec<OsString>> {
+        let argument = argument + usize::from(self.number == libc::SYS_execveat);
+        self.task.read_strings(RemoteAddress(self.arguments[argument])).ok()
+    }
+
+    /// For an exec, the new program's arguments.
+    pub fn exec_arguments(&self) -> Option<Vec<OsString>> {
+        self.exec_strings(1)
+    }
+
+    /// For an exec, the new program's variables.
+    pub fn exec_environment(&self) -> Option<Vec<(OsString, OsString)>> {
+        let split = |entry: &OsString| {
+            let (name, value) = entry.as_bytes().split_at(entry.as_bytes().iter().position(|&byte| byte == b'=')?);
+            Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
+        };
+        Some(self.exec_strings(2)?.iter().filter_map(split).collect())
     }
 }
 

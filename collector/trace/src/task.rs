@@ -1,10 +1,10 @@
 //! Another process, seen from outside.
 
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, Signal};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use testimpact_schemas::probe::PAGE;
 
@@ -15,6 +15,16 @@ pub struct RemoteAddress(pub u64);
 /// A thread, by the kernel's id for it. A process is the task that leads it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Task(pub i32);
+
+/// The kernel's `MAX_ARG_STRLEN`.
+const ARGUMENT_LIMIT: usize = 128 * 1024;
+
+/// A place in the code, at some depth of calls, where a thread waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Rest {
+    instruction: u64,
+    stack: u64,
+}
 
 /// A process group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,17 +65,21 @@ impl Task {
         usize::try_from(read).map_err(|_| io::Error::last_os_error())
     }
 
-    pub(crate) fn read_path(self, mut address: RemoteAddress) -> io::Result<PathBuf> {
+    pub(crate) fn read_path(self, address: RemoteAddress) -> io::Result<PathBuf> {
+        self.read_string(address, libc::PATH_MAX as usize).map(PathBuf::from)
+    }
+
+    fn read_string(self, mut address: RemoteAddress, limit: usize) -> io::Result<OsString> {
         let mut path = Vec::new();
         let mut buffer = [0; 256];
-        while path.len() <= libc::PATH_MAX as usize {
+        while path.len() <= limit {
             // The next page may not be mapped.
             let wanted = buffer.len().min((PAGE - address.0 % PAGE) as usize);
             let read = self.read(address, &mut buffer[..wanted])?;
             let end = buffer[..read].iter().position(|&byte| byte == 0);
             path.extend(&buffer[..end.unwrap_or(read)]);
             if end.is_some() {
-                return Ok(OsString::from_vec(path).into());
+                return Ok(OsString::from_vec(path));
             }
             address.0 += read as u64;
         }
@@ -91,23 +105,53 @@ impl Task {
         entry.map(|pair| RemoteAddress(u64::from_le_bytes(pair[1]))).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    fn strings(self, file: &str) -> io::Result<Vec<OsString>> {
-        let bytes = std::fs::read(self.proc(file))?;
-        let strings = bytes.strip_suffix(b"\0").into_iter().flat_map(|it| it.split(|&byte| byte == 0));
-        Ok(strings.map(|it| OsStr::from_bytes(it).to_owned()).collect())
+    /// The strings of an array that ends with a null pointer, such as `argv`.
+    pub(crate) fn read_strings(self, array: RemoteAddress) -> io::Result<Vec<OsString>> {
+        let mut strings = Vec::new();
+        loop {
+            let mut pointer = [0; 8];
+            self.read(RemoteAddress(array.0.wrapping_add(8 * strings.len() as u64)), &mut pointer)?;
+            match u64::from_le_bytes(pointer) {
+                0 => return Ok(strings),
+                address => strings.push(self.read_string(RemoteAddress(address), ARGUMENT_LIMIT)?),
+            }
+        }
     }
 
-    pub fn arguments(self) -> io::Result<Vec<OsString>> {
-        self.strings("cmdline")
+    pub fn signal(self, signal: Signal) {
+        // It may have ended already.
+        _ = Pid::from_raw(self.0.max(0)).map(|pid| rustix::process::kill_process(pid, signal));
     }
 
-    /// The variables that its program started with.
-    pub fn environment(self) -> io::Result<Vec<(OsString, OsString)>> {
-        let split = |entry: &OsString| {
-            let (name, value) = entry.as_bytes().split_at(entry.as_bytes().iter().position(|&byte| byte == b'=')?);
-            Some((OsStr::from_bytes(name).to_owned(), OsStr::from_bytes(&value[1..]).to_owned()))
+    /// The threads of this process and of its descendants, each with whether it leads its process.
+    pub fn with_descendants(self) -> Vec<(Task, bool)> {
+        let numbered = |folder: PathBuf| {
+            folder
+                .read_dir()
+                .into_iter()
+                .flatten()
+                .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok().map(Task))
         };
-        Ok(self.strings("environ")?.iter().filter_map(split).collect())
+        let parents: Vec<_> = numbered("/proc".into()).filter_map(Task::family).collect();
+        let mut processes = vec![self];
+        for index in 0.. {
+            let Some(&parent) = processes.get(index) else { break };
+            processes.extend(parents.iter().filter(|family| family.1 == parent).map(|family| family.0));
+        }
+        processes
+            .into_iter()
+            .flat_map(|process| numbered(process.proc("task")).map(move |thread| (thread, thread == process)))
+            .collect()
+    }
+
+    /// Where the thread waits, unless it is running.
+    pub fn rest(self, leads: bool) -> Option<Rest> {
+        let line = std::fs::read_to_string(self.proc("syscall")).ok()?;
+        let mut fields =
+            line.split_whitespace().rev().map(|field| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok());
+        let (instruction, stack) = (fields.next()??, fields.next()??);
+        // Threads' stacks all start alike within a page, so that the workers of a pool compare equal.
+        Some(Rest { instruction, stack: if leads { stack } else { stack % PAGE } })
     }
 
     /// The local address of one of its internet sockets.

@@ -52,6 +52,7 @@ pub struct Scan {
     /// The lowest address past the entry that the function's own branches reach.
     pub first_label: Option<Address>,
     pub jumps_indirectly: bool,
+    pub loops: bool,
 }
 
 /// What each general register holds: an index into the references found so far.
@@ -244,6 +245,7 @@ impl<'a> Scanner<'a> {
             }
             return self.refer(instruction, target, Usage::Branch, immediate_field(offset, fields()));
         }
+        self.scan.loops |= target.0 <= instruction.ip();
         // No optimiser leaves a jump to the next instruction.
         if is_jump && target.0 == instruction.next_ip() {
             self.scan.style = Style::Unoptimised;

@@ -217,3 +217,14 @@ pub(crate) fn usual_build_folder(project: &Project, options: &Options) -> PathBu
         .or_else(configured)
         .map_or(project.root.join("target"), |folder| project.folder.join(folder))
 }
+
+/// The key that Cargo's messages would give the file at `path` in the build folder, if its path alone tells.
+pub(crate) fn key_of(path: &Path) -> Option<String> {
+    let (folder, name) = (path.parent()?.file_name()?, path.file_name()?.to_str()?);
+    match name.strip_prefix("lib").and_then(|name| name.strip_suffix(".so")) {
+        _ if path.iter().any(|part| part == "build") => None,
+        Some(library) => (!library.contains('-')).then(|| format!("lib/{library}")),
+        None if folder == "deps" => None,
+        None => Some(format!("{}/{name}", if folder == "examples" { "examples" } else { "bin" })),
+    }
+}
