@@ -6,6 +6,7 @@ use clap::{Args, Parser};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use testimpact_harness::{BuildOptions, cargo};
+use testimpact_recommender::shard::Shard;
 use testimpact_schemas::settings::Seconds;
 
 const EXAMPLES: &str = "\
@@ -200,6 +201,17 @@ pub struct ChoiceArgs {
     /// Only tests of this category: `quick`, a CTest label, or one from testimpact.toml
     #[arg(long, value_name = "NAME", env = "TESTIMPACT_CATEGORY")]
     pub category: Vec<String>,
+    /// Only the Kth of N parts of the tests
+    #[arg(long, value_name = "K/N", env = "TESTIMPACT_SHARD")]
+    pub shard: Option<Shard>,
+    /// Balance the shards by these durations, from `select --write-timings`; give every shard the same file
+    #[arg(long, value_name = "FILE", requires = "shard")]
+    pub timings: Option<PathBuf>,
+    /// A test whose outputs are no longer in the store has to run.
+    #[arg(skip)]
+    pub needs_outputs: bool,
+    #[command(flatten)]
+    pub remote: RemoteArgs,
     /// For the test programs, as with `cargo test`: --ignored, --include-ignored, --exact, --skip TEXT, ...
     #[arg(last = true, value_name = "ARGS")]
     pub test_arguments: Vec<String>,
@@ -229,6 +241,9 @@ pub struct RunnerArgs {
     /// Write the results as JUnit XML, with skipped tests and why
     #[arg(long, value_name = "FILE", env = "TESTIMPACT_JUNIT")]
     pub junit: Option<PathBuf>,
+    /// Add a Markdown summary to this file, such as $GITHUB_STEP_SUMMARY
+    #[arg(long, value_name = "FILE", env = "TESTIMPACT_SUMMARY")]
+    pub summary: Option<PathBuf>,
     #[command(flatten)]
     pub label: LabelArg,
 }
@@ -238,4 +253,14 @@ pub struct LabelArg {
     /// Name this run, so that `import` can join what roles on other machines recorded under the same name
     #[arg(long, value_name = "ID", env = "TESTIMPACT_RUN")]
     pub run: Option<String>,
+}
+
+#[derive(Args, Clone, Debug, Default)]
+pub struct RemoteArgs {
+    /// Where records are shared: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "URL", env = "TESTIMPACT_REMOTE", hide_env_values = true)]
+    pub remote: Option<String>,
+    /// Give up on the remote after this long [default: 600 for `push` and `pull`, else 20]
+    #[arg(long, value_name = "SECONDS", env = "TESTIMPACT_REMOTE_TIMEOUT")]
+    pub remote_timeout: Option<Seconds>,
 }

@@ -39,6 +39,9 @@ pub struct Known {
     /// Where the user was, relative to the project.
     pub folder: PathBuf,
     pub tests: BTreeMap<TestId, Traits>,
+    /// For each suite, a digest of the options that last built it.
+    scopes: BTreeMap<String, Digest>,
+    pub outside_packages: Vec<PathBuf>,
     /// In a project with no build system: the test programs that `collect` saw, each with the folder that it ran in.
     pub collected: BTreeSet<(PathBuf, PathBuf)>,
 }
@@ -75,41 +78,48 @@ impl Known {
     }
 
     /// Notes the present configuration as the latest, with `tests` and any newly `collected` programs.
-    pub fn remember(workspace: &Workspace, tests: &[Test], collected: BTreeSet<(PathBuf, PathBuf)>) {
+    pub fn remember(
+        workspace: &Workspace,
+        tests: &[Test],
+        outside_packages: Vec<PathBuf>,
+        collected: BTreeSet<(PathBuf, PathBuf)>,
+    ) {
         let Workspace { store, configuration, project, .. } = workspace;
         let mut options = workspace.options.clone();
         // These can hold a token.
         options.cargo.arguments.retain(|argument| !argument.starts_with("--config"));
         options.cargo.test_arguments.clear();
         let folder = project.folder.strip_prefix(&project.root).unwrap_or("".as_ref()).to_owned();
-        let tests = tests.iter().map(|test| (test.id.clone(), Traits::of(test, workspace))).collect();
-        let mut known = Known { configuration: configuration.clone(), options, folder, tests, collected };
+        let tests: BTreeMap<_, _> = tests.iter().map(|test| (test.id.clone(), Traits::of(test, workspace))).collect();
+        let scope = workspace.options.scope(project);
+        let scopes = tests.keys().map(|id| (id.suite.clone(), scope)).collect();
+        let mut known =
+            Known { configuration: configuration.clone(), options, folder, tests, scopes, outside_packages, collected };
         let old = Known::of(store, configuration);
         if let Some(old) = &old {
             known.collected.extend(old.collected.iter().cloned());
-            // A build of some packages says nothing of the others.
-            if !workspace.options.cargo.arguments.contains(&"--workspace".into())
-                || known.options.cargo.arguments.len() > 1
-            {
-                let built: BTreeSet<_> = known.tests.keys().map(|id| id.suite.clone()).collect();
-                let is_narrow = !known.options.cargo.arguments.is_empty()
-                    || known.options != old.options
-                    || known.folder != old.folder;
-                known.tests.extend(
-                    old.tests
-                        .iter()
-                        .filter(|(id, _)| is_narrow && !built.contains(&id.suite))
-                        .map(|(id, it)| (id.clone(), it.clone())),
-                );
-            }
+            // A suite is gone only if the options that last built it no longer do.
+            let unseen: BTreeMap<_, _> =
+                old.scopes.iter().filter(|(suite, by)| **by != scope && !known.scopes.contains_key(*suite)).collect();
+            known.tests.extend(
+                old.tests
+                    .iter()
+                    .filter(|(id, _)| unseen.contains_key(&id.suite))
+                    .map(|(id, it)| (id.clone(), it.clone())),
+            );
+            known.scopes.extend(unseen.into_iter().map(|(suite, by)| (suite.clone(), *by)));
         }
         // These are conveniences, which a read-only store does without.
-        let folder = store.folder.join(FOLDER);
         if old.as_ref() != Some(&known) && store.create().is_ok() {
-            _ = file::write(&folder.join(file_name(configuration)), &known, Durability::Cache);
+            _ = file::write(&store.folder.join(FOLDER).join(file_name(configuration)), &known, Durability::Cache);
         }
-        if std::fs::read_to_string(folder.join(LATEST)).ok().as_ref() != Some(&configuration.0) {
-            _ = file::write_bytes(&folder.join(LATEST), configuration.0.as_bytes(), Durability::Cache);
+        Known::mark_latest(workspace);
+    }
+
+    pub fn mark_latest(workspace: &Workspace) {
+        let (path, name) = (workspace.store.folder.join(FOLDER).join(LATEST), &workspace.configuration.0);
+        if std::fs::read_to_string(&path).ok().as_ref() != Some(name) {
+            _ = file::write_bytes(&path, name.as_bytes(), Durability::Cache);
         }
     }
 

@@ -4,8 +4,11 @@
 mod ui;
 
 mod args;
+mod baseline;
 mod builds;
 mod commands;
+mod covered;
+mod execution;
 mod exit;
 mod known;
 mod live;
@@ -13,7 +16,9 @@ mod outside;
 mod reporters;
 mod scope;
 mod selection;
+mod timings;
 mod unreached;
+mod warm;
 mod workspace;
 
 use clap::Parser;

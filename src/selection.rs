@@ -2,10 +2,12 @@
 
 use crate::args::ChoiceArgs;
 use crate::builds;
+use crate::commands::share::pull_quietly;
 use crate::exit::unknown;
 use crate::known::Traits;
 use crate::live::Live;
 use crate::scope::{self, Filters};
+use crate::timings;
 use crate::ui::{self, FAINT, STRONG, WARY};
 use crate::workspace::{Current, Recorded, Workspace};
 use anyhow::Result;
@@ -13,7 +15,7 @@ use std::collections::{HashMap, HashSet};
 use testimpact_collector::missing_fixtures;
 use testimpact_harness::Test;
 use testimpact_recommender::git::Git;
-use testimpact_recommender::{Between, Candidate, Choice, Chosen, World, choose};
+use testimpact_recommender::{Between, Candidate, Choice, Chosen, World, choose, shard};
 use testimpact_schemas::build::Build;
 use testimpact_schemas::report::{self, Mode, Reason, ReasonKind, SCHEMA, Selection};
 use testimpact_schemas::{TestId, TestKind};
@@ -47,77 +49,79 @@ pub fn entries<'a>(current: &'a Current, recorded: &'a Recorded) -> Vec<Entry<'a
         .collect()
 }
 
-/// The entries that the filters and categories admit.
-pub fn in_scope<'a>(
-    workspace: &Workspace,
-    current: &'a Current,
-    recorded: &'a Recorded,
-    args: &ChoiceArgs,
-    filters: &Filters,
-) -> Result<Vec<Entry<'a>>> {
-    let labels = current.tests.tests.iter().flat_map(|test| &test.suite.properties.labels);
-    scope::check_categories(&args.category, &scope::category_names(&workspace.settings, labels))?;
-    let mut admitted = entries(current, recorded);
-    admitted.retain(|entry| filters.admits(entry.id));
-    if let Some(filter) = filters.wanted.first().filter(|_| admitted.is_empty()) {
-        if current.tests.left_out.iter().any(|test| filters.admits(&test.id)) {
-            anyhow::bail!(crate::exit::Usage(format!(
-                "only ignored tests match `{filter}`; add `-- --ignored` to run them"
-            )));
-        }
-        let ids: Vec<_> = entries(current, recorded).iter().map(|entry| entry.id.to_string()).collect();
-        return Err(unknown("test", filter, ids.iter().map(String::as_str)).into());
-    }
-    admitted.retain(|entry| {
-        let traits = || entry.test.map_or(Traits::bare(entry.kind), |test| Traits::of(test, workspace));
-        let is_in = |name: &String| {
-            scope::in_category(name, &workspace.settings, entry.id, &traits(), recorded.history.tests.get(entry.id))
-        };
-        args.category.is_empty() || args.category.iter().any(is_in)
-    });
-    Ok(admitted)
+/// A built project with its records, ready to choose from.
+pub struct Prepared {
+    pub workspace: Workspace,
+    pub current: Current,
+    pub recorded: Recorded,
+    filters: Filters,
 }
 
-/// The builds of the merge base with `revision` and of the working tree.
-fn since_builds(
-    workspace: &Workspace,
-    current: &Current,
-    recorded: &Recorded,
-    revision: &str,
-) -> Result<(Build, Build)> {
-    let git = Git::open(&workspace.project.root)?;
-    let base = git.merge_base(revision)?;
-    let builds = (
-        builds::of_commit(workspace, &recorded.catalog, &git, &base)?,
-        builds::of_working_tree(workspace, current, None),
-    );
-    if ui::style().verbose {
-        say!("{STRONG}Since {base:.9}{STRONG:#}, the merge base with {revision}:");
-        match git.changed_files(&base) {
-            Err(error) => say!("  {FAINT}the changed files cannot be listed: {error}{FAINT:#}"),
-            Ok(files) => {
-                for (heading, paths) in
-                    [("committed", files.committed), ("modified", files.modified), ("untracked", files.untracked)]
-                {
-                    paths.iter().for_each(|path| say!("  {heading:9} {}", path.display()));
-                }
+impl Prepared {
+    pub fn new(mut workspace: Workspace, args: &ChoiceArgs) -> Result<Prepared> {
+        let filters = Filters::take(args, &mut workspace)?;
+        let (current, recorded) =
+            workspace.prepare_after(|| pull_quietly(&workspace, &args.remote, args.since.is_some()))?;
+        Ok(Prepared { workspace, current, recorded, filters })
+    }
+
+    /// The entries that the filters, categories and shard admit.
+    pub fn in_scope(&self, args: &ChoiceArgs) -> Result<Vec<Entry<'_>>> {
+        let Prepared { workspace, current, recorded, filters } = self;
+        let labels = current.tests.tests.iter().flat_map(|test| &test.suite.properties.labels);
+        scope::check_categories(&args.category, &scope::category_names(&workspace.settings, labels))?;
+        let mut admitted = entries(current, recorded);
+        admitted.retain(|entry| filters.admits(entry.id));
+        if let Some(filter) = filters.wanted.first().filter(|_| admitted.is_empty()) {
+            if current.tests.left_out.iter().any(|test| filters.admits(&test.id)) {
+                anyhow::bail!(crate::exit::Usage(format!(
+                    "only ignored tests match `{filter}`; add `-- --ignored` to run them"
+                )));
             }
+            let ids: Vec<_> = entries(current, recorded).iter().map(|entry| entry.id.to_string()).collect();
+            return Err(unknown("test", filter, ids.iter().map(String::as_str)).into());
         }
+        admitted.retain(|entry| {
+            let traits = || entry.test.map_or(Traits::bare(entry.kind), |test| Traits::of(test, workspace));
+            let is_in = |name: &String| {
+                scope::in_category(name, &workspace.settings, entry.id, &traits(), recorded.history.tests.get(entry.id))
+            };
+            args.category.is_empty() || args.category.iter().any(is_in)
+        });
+        if let Some(shard) = args.shard {
+            let timings = args.timings.as_deref().map(timings::read).transpose()?.unwrap_or_default();
+            let tests: Vec<_> = current
+                .tests
+                .tests
+                .iter()
+                .filter(|test| filters.admits(&test.id))
+                .map(|test| (&test.id, test.kind()))
+                .collect();
+            let owners: HashMap<_, _> =
+                tests.iter().map(|test| test.0).zip(shard::owners(&tests, &timings, shard.count)).collect();
+            admitted.retain(|entry| owners.get(entry.id).copied().unwrap_or(0) == shard.index);
+        }
+        Ok(admitted)
     }
-    Ok(builds)
-}
 
-impl<'a> Selected<'a> {
-    /// `named` says that the user asked for `entries` by name. `limit` says how many reasons each test gets.
-    pub fn new(
-        workspace: &Workspace,
-        current: &'a Current,
-        recorded: &Recorded,
+    /// `limit` says how many reasons each test gets.
+    pub fn select<'a>(
+        &'a self,
         mut entries: Vec<Entry<'a>>,
         args: &ChoiceArgs,
-        named: bool,
         limit: &dyn Fn(&TestId) -> usize,
     ) -> Selected<'a> {
+        let Prepared { workspace, current, recorded, filters } = self;
+        let named = !filters.wanted.is_empty();
+        let has_lost_outputs = |id: &TestId| {
+            let outputs = recorded
+                .history
+                .tests
+                .get(id)
+                .and_then(|test| test.records().next())
+                .map(|(result, _)| &result.outputs);
+            outputs.into_iter().flatten().any(|(_, digest)| !workspace.store.output_path(*digest).exists())
+        };
         let since = args
             .since
             .as_ref()
@@ -136,6 +140,9 @@ impl<'a> Selected<'a> {
             let forced = match &everything {
                 Some(why) => Some(why.as_str()),
                 None if named && !args.impacted => Some("it was named"),
+                None if args.needs_outputs && has_lost_outputs(entry.id) => {
+                    Some("its outputs are needed, and no longer kept")
+                }
                 None => workspace
                     .settings
                     .always_run
@@ -167,7 +174,38 @@ impl<'a> Selected<'a> {
         }
         Selected { entries, choice, everything }
     }
+}
 
+/// The builds of the merge base with `revision` and of the working tree.
+pub fn since_builds(
+    workspace: &Workspace,
+    current: &Current,
+    recorded: &Recorded,
+    revision: &str,
+) -> Result<(Build, Build)> {
+    let git = Git::open(&workspace.project.root)?;
+    let base = git.merge_base(revision)?;
+    let builds = (
+        builds::of_commit(workspace, &recorded.catalog, &git, &base)?,
+        builds::of_working_tree(workspace, current, None),
+    );
+    if ui::style().verbose {
+        say!("{STRONG}Since {base:.9}{STRONG:#}, the merge base with {revision}:");
+        match git.changed_files(&base) {
+            Err(error) => say!("  {FAINT}the changed files cannot be listed: {error}{FAINT:#}"),
+            Ok(files) => {
+                for (heading, paths) in
+                    [("committed", files.committed), ("modified", files.modified), ("untracked", files.untracked)]
+                {
+                    paths.iter().for_each(|path| say!("  {heading:9} {}", path.display()));
+                }
+            }
+        }
+    }
+    Ok(builds)
+}
+
+impl<'a> Selected<'a> {
     pub fn chosen(&self) -> impl Iterator<Item = (Entry<'a>, &Chosen)> {
         self.choice.chosen.iter().map(|chosen| (self.entries[chosen.candidate], chosen))
     }

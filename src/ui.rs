@@ -1,9 +1,11 @@
 //! Printing. Results go to standard output, and everything about the work itself to standard error.
 
 use anstyle::{AnsiColor, Style as Ink};
+use indicatif::{ProgressBar, ProgressStyle};
 use std::fmt::{Arguments, Display};
 use std::io::{self, Write};
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use testimpact_schemas::report::{Event, Level};
 
 pub const GOOD: Ink = AnsiColor::Green.on_default().bold();
@@ -36,6 +38,7 @@ pub struct Style {
 
 static STYLE: OnceLock<Style> = OnceLock::new();
 static EVENTS: OnceLock<()> = OnceLock::new();
+static WITHHELD: AtomicBool = AtomicBool::new(false);
 static FAILURE: OnceLock<String> = OnceLock::new();
 
 pub fn set_style(style: Style) {
@@ -80,7 +83,7 @@ pub fn raw(bytes: impl AsRef<[u8]>) {
 
 /// Prints one line of JSON, if that was asked for.
 pub fn json(value: &impl serde::Serialize) {
-    if style().json {
+    if style().json && !WITHHELD.load(Ordering::Relaxed) {
         raw(serde_json::to_string(value).expect("reports have only text for keys") + "\n");
     }
 }
@@ -131,4 +134,30 @@ pub fn list(items: impl ExactSizeIterator<Item = impl Display>, limit: usize) {
     if total > limit {
         say!("  {FAINT}and {} more; -v lists them{FAINT:#}", total - limit);
     }
+}
+
+/// Does a step of a command whose own answer is to be the only JSON.
+pub fn without_json<T>(step: impl FnOnce() -> T) -> T {
+    WITHHELD.store(true, Ordering::Relaxed);
+    let result = step();
+    WITHHELD.store(false, Ordering::Relaxed);
+    result
+}
+
+/// It shows only on a terminal.
+pub fn progress_bar(length: usize) -> ProgressBar {
+    let Style { quiet, json, no_progress, .. } = style();
+    let bar = if quiet || json || no_progress { ProgressBar::hidden() } else { ProgressBar::new(length as u64) };
+    let template =
+        ProgressStyle::with_template("{elapsed:>9} [{bar:25}] {pos}/{len} {wide_msg}").expect("the template is valid");
+    bar.set_style(template.progress_chars("=> "));
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(std::time::Duration::from_millis(250));
+    }
+    bar
+}
+
+pub fn advance(bar: &ProgressBar, done: usize, all: usize) {
+    bar.set_length(all as u64);
+    bar.set_position(done as u64);
 }

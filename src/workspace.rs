@@ -32,7 +32,15 @@ pub struct Current {
     pub inputs: Inputs,
     pub tests: Tests,
     pub libraries: Vec<PathBuf>,
+    pub consulted: Option<cargo::Consulted>,
     pub started: SystemTime,
+}
+
+impl Current {
+    /// The folders of path dependencies that lie outside the project.
+    pub fn outside_packages(&self) -> Vec<PathBuf> {
+        self.consulted.iter().flat_map(|consulted| consulted.outside_packages(self.inputs.roots())).collect()
+    }
 }
 
 /// What the store says about one configuration.
@@ -137,7 +145,7 @@ impl Workspace {
     pub fn analyse(&self, built: Built, started: SystemTime) -> Result<Current> {
         let inputs = self.inputs(&built.modules, &built.roots);
         let tests = discover(built.suites, &inputs, self.ignored)?;
-        Ok(Current { inputs, tests, libraries: built.libraries, started })
+        Ok(Current { inputs, tests, libraries: built.libraries, consulted: built.consulted, started })
     }
 
     pub fn inputs(&self, modules: &[ModuleFile], roots: &Roots) -> Inputs {
@@ -158,8 +166,16 @@ impl Workspace {
 
     /// Builds the project, and reads the store meanwhile.
     pub fn prepare(&self) -> Result<(Current, Recorded)> {
+        self.prepare_after(|| ())
+    }
+
+    /// As [`Workspace::prepare`], with something to do to the store first.
+    pub fn prepare_after(&self, first: impl FnOnce() + Send) -> Result<(Current, Recorded)> {
         let (current, recorded) = std::thread::scope(|scope| {
-            let recorded = scope.spawn(|| self.recorded());
+            let recorded = scope.spawn(|| {
+                first();
+                self.recorded()
+            });
             (self.build(), recorded.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         let (current, recorded) = (current?, recorded?);

@@ -36,6 +36,10 @@ impl Cancel {
         }
     }
 
+    pub fn wait(&self) {
+        while !self.is_set() && crate::foreground::wait_for([Some(self.as_fd())], None).is_ok() {}
+    }
+
     pub fn is_set(&self) -> bool {
         self.flag.load(Ordering::SeqCst)
     }

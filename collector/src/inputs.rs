@@ -208,14 +208,18 @@ impl Inputs {
     }
 
     pub(crate) fn walk(&self, top: &Path, obey_git: bool) -> Vec<PathBuf> {
+        self.walk_with_folders(top, obey_git).into_iter().filter(|entry| !entry.1).map(|entry| entry.0).collect()
+    }
+
+    /// Each path at or below `top`, with whether it is a folder. The build folder and our state are left out.
+    pub(crate) fn walk_with_folders(&self, top: &Path, obey_git: bool) -> Vec<(PathBuf, bool)> {
         let mut walk = ignore::WalkBuilder::new(top);
         walk.standard_filters(obey_git).hidden(false).ignore(false).require_git(false).parents(false).git_global(false);
         let skipped = [self.state.clone(), self.roots().folder(Root::Build).to_owned()];
         walk.filter_entry(move |entry| entry.file_name() != ".git" && !skipped.iter().any(|it| it == entry.path()));
         walk.build()
             .flatten()
-            .filter(|entry| entry.file_type().is_some_and(|it| !it.is_dir()))
-            .map(ignore::DirEntry::into_path)
+            .map(|entry| (entry.path().to_owned(), entry.file_type().is_some_and(|it| it.is_dir())))
             .collect()
     }
 

@@ -2,11 +2,13 @@
 
 mod attach;
 mod cancel;
+mod changes;
 mod digests;
 mod discover;
 mod edits;
 mod fixtures;
 mod foreground;
+mod functions;
 mod inputs;
 mod modules;
 mod observer;
@@ -21,15 +23,18 @@ mod services;
 mod session;
 mod snapshot;
 mod stamp;
+mod stillness;
 mod variables;
 mod worker;
 
 pub use attach::Attachment;
 pub use cancel::Cancel;
+pub use changes::Watched;
 pub use discover::{Ignored, Tests, discover};
 pub use edits::{SourceCopies, rust_sources};
 pub use fixtures::missing_fixtures;
 pub use foreground::Foreground;
+pub use functions::{OwnFunction, own_functions};
 pub use inputs::Inputs;
 pub use modules::{Module, Modules};
 pub use observer::Observer;
@@ -39,6 +44,7 @@ pub use runner::{Job, Progress, RunOptions, run};
 pub use self_test::self_test;
 pub use session::Footprint;
 pub use snapshot::{SnapshotSource, snapshot};
+pub use stillness::Stillness;
 pub use testimpact_trace::keeper;
 
 use std::path::PathBuf;

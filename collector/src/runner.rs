@@ -2,7 +2,6 @@
 
 use crate::CollectorError;
 use crate::cancel::Cancel;
-use crate::digests::hash_file;
 use crate::fixtures;
 use crate::observer::Observer;
 use crate::paths::Scratch;
@@ -27,7 +26,7 @@ use testimpact_trace::keeper::Keeper;
 const OUTPUT_BYTES: usize = 1 << 20;
 /// When patterns in the output decide the verdict.
 const JUDGED_OUTPUT_BYTES: usize = 1 << 28;
-const MOST_CLAIMS: usize = 64;
+pub(crate) const MOST_CLAIMS: usize = 64;
 
 pub struct Job<'a> {
     pub test: &'a Test,
@@ -350,12 +349,9 @@ impl<'a> Run<'a> {
     fn keep_outputs(&self, folder: &Path) -> io::Result<Vec<(String, Digest)>> {
         let mut kept = Vec::new();
         for path in self.observer.inputs.walk(folder, false).into_iter().filter(|path| path.is_file()) {
-            let digest = hash_file(&path)?;
-            file::write_bytes(
-                &self.options.outputs.join(digest.to_string()),
-                &std::fs::read(&path)?,
-                Durability::Durable,
-            )?;
+            let bytes = std::fs::read(&path)?;
+            let digest = Digest::of(&bytes);
+            file::write_bytes(&self.options.outputs.join(digest.to_string()), &bytes, Durability::Durable)?;
             kept.push((path.strip_prefix(folder).unwrap_or(&path).display().to_string(), digest));
         }
         _ = std::fs::remove_dir_all(folder);

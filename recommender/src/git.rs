@@ -75,6 +75,26 @@ impl Git {
         Ok(commit.map_err(unknown)?.id().to_string())
     }
 
+    /// The head commit and the newest of those before it.
+    pub fn ancestors(&self, most: usize) -> Result<Vec<String>, GitError> {
+        let mut walk = self.repository.revwalk()?;
+        walk.push_head()?;
+        Ok(walk.map_while(Result::ok).take(most).map(|id| id.to_string()).collect())
+    }
+
+    /// A file of the project as it was in a commit.
+    pub fn text_at(&self, commit: &str, path: &Path) -> Option<String> {
+        let entry = self
+            .repository
+            .find_commit(commit.parse().ok()?)
+            .ok()?
+            .tree()
+            .ok()?
+            .get_path(&self.prefix.join(path))
+            .ok()?;
+        String::from_utf8(self.repository.find_blob(entry.id()).ok()?.content().to_vec()).ok()
+    }
+
     pub fn merge_base(&self, revision: &str) -> Result<String, GitError> {
         let base = self.repository.merge_base(self.commit(revision)?.parse()?, self.head()?.parse()?);
         Ok(base

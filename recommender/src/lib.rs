@@ -9,9 +9,10 @@ mod diff;
 pub mod git;
 mod judge;
 mod reach;
+pub mod shard;
 
 pub use choose::{Candidate, Choice, Chosen, choose};
 pub use compare::{Between, Recommendation};
 pub use diff::{MethodChange, changed_methods};
 pub use judge::{EnvironmentId, Judge, Subject, World};
-pub use reach::{Reach, Target, methods_where, reached_ids, unreached, who_reaches};
+pub use reach::{Target, methods_where, reached_ids, tests_by_group, unreached, who_reaches};

@@ -12,7 +12,7 @@ use testimpact_schemas::{MethodId, Place, Stamp};
 
 /// For each table of each run, the methods that some set of records reaches.
 #[derive(Default)]
-pub struct Reach(FxHashMap<(Stamp, u32), RoaringBitmap>);
+struct Reach(FxHashMap<(Stamp, u32), RoaringBitmap>);
 
 impl Reach {
     pub fn add(&mut self, run: Stamp, record: &Record) {
@@ -76,6 +76,35 @@ pub fn methods_where<'a, T>(
         );
     }
     found
+}
+
+/// For each group of methods, the positions in `records` of those that reach any of them.
+pub fn tests_by_group(
+    groups: &[&[MethodId]],
+    records: &[Option<(Stamp, &Record)>],
+    history: &History,
+) -> Vec<RoaringBitmap> {
+    let group_of: FxHashMap<_, _> =
+        groups.iter().enumerate().flat_map(|(group, ids)| ids.iter().map(move |id| (*id, group))).collect();
+    let mut tables = FxHashMap::<(Stamp, u32), (RoaringBitmap, FxHashMap<u32, usize>)>::default();
+    let mut tests = vec![RoaringBitmap::new(); groups.len()];
+    for (test, (run, record)) in (0..).zip(records).filter_map(|(test, record)| Some((test, (*record)?))) {
+        for (table, reached) in &record.methods {
+            let (grouped, groups) = tables.entry((run, *table)).or_insert_with(|| {
+                let methods = history
+                    .tables
+                    .get(&run)
+                    .and_then(|tables| tables.modules.get(*table as usize)?.table.methods_once());
+                let groups: FxHashMap<_, _> = (0..)
+                    .zip(methods.unwrap_or_default())
+                    .filter_map(|(bit, it)| Some((bit, *group_of.get(&it.id)?)))
+                    .collect();
+                (groups.keys().collect(), groups)
+            });
+            (&*grouped & reached).iter().for_each(|bit| _ = tests[groups[&bit]].insert(test));
+        }
+    }
+    tests
 }
 
 pub enum Target {

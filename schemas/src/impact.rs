@@ -18,6 +18,13 @@ pub struct ImpactFile {
     pub results: Packed<Vec<(TestId, TestResult)>>,
 }
 
+impl ImpactFile {
+    /// Whether it holds what a role did, instead of tests' results.
+    pub fn is_of_role(&self) -> bool {
+        self.results.get().is_some_and(|results| results.iter().any(|(id, _)| id.suite == TestId::ROLE))
+    }
+}
+
 impl Stored for ImpactFile {
     const KIND: &'static [u8; 4] = b"IMPA";
 }

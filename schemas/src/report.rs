@@ -200,6 +200,13 @@ pub struct Selection {
     pub shards: Option<usize>,
 }
 
+impl Selection {
+    pub fn of_none(total: usize) -> Selection {
+        let (changed, unreached, tests) = Default::default();
+        Selection { schema: SCHEMA, mode: Mode::None, reason: None, total, changed, unreached, tests, shards: None }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct WorkItem {
     pub id: String,
@@ -398,6 +405,7 @@ pub enum Event {
         seconds: f64,
         seconds_saved: f64,
     },
+    BaselineCompared(BaselineComparison),
     AuditFinished {
         /// The ids of tests that would have been skipped, and failed.
         misses: Vec<String>,
@@ -405,4 +413,74 @@ pub enum Event {
         flaky: Vec<String>,
         seconds_saved: f64,
     },
+}
+
+/// A folder or file, with how many of its functions some test reaches.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Area {
+    pub path: String,
+    pub covered: usize,
+    pub total: usize,
+    pub percent: f64,
+}
+
+impl Area {
+    pub fn new(path: &str, covered: usize, total: usize) -> Area {
+        Area { path: path.to_owned(), covered, total, percent: 100.0 * covered as f64 / total.max(1) as f64 }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct FunctionCoverage {
+    pub name: String,
+    pub path: String,
+    pub line: u32,
+    /// How many tests reach it.
+    pub tests: u64,
+}
+
+/// `coverage --json`
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Coverage {
+    pub schema: u32,
+    #[serde(flatten)]
+    pub overall: Area,
+    /// Tests that count for nothing, as they have no record that holds.
+    pub stale_tests: usize,
+    pub folders: Vec<Area>,
+    pub files: Vec<Area>,
+    pub functions: Vec<FunctionCoverage>,
+    /// With `--since`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub changed_unreached: Option<Vec<FunctionCoverage>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RegressionKind {
+    Fails,
+    Gone,
+    MissingOutput,
+    Differs,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Regression {
+    pub test: String,
+    pub kind: RegressionKind,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
+    pub message: String,
+}
+
+/// `baseline compare --json`
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct BaselineComparison {
+    pub schema: u32,
+    pub baseline: String,
+    /// How many tests match.
+    pub matches: usize,
+    pub regressions: Vec<Regression>,
+    /// Tests and outputs that the baseline does not have.
+    pub new: Vec<String>,
 }

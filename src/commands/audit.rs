@@ -1,9 +1,9 @@
-use super::run::{Args, Execution};
+use super::run::Args;
 use crate::args::ChoiceArgs;
+use crate::execution::Execution;
 use crate::exit::Exit;
 use crate::live::Live;
-use crate::scope::Filters;
-use crate::selection::{self, REASONS, Selected};
+use crate::selection::{Prepared, REASONS};
 use crate::ui::{self, BAD, GOOD, WARY};
 use crate::workspace::Workspace;
 use anyhow::Result;
@@ -18,13 +18,12 @@ const RETRIES: usize = 3;
 
 pub fn run(args: &Args) -> Result<Exit> {
     ui::start_events();
-    let mut workspace = Workspace::open(&args.choice.build)?;
-    let filters = Filters::take(&args.choice, &mut workspace)?;
-    let (current, recorded) = workspace.prepare()?;
-    let mut entries = selection::in_scope(&workspace, &current, &recorded, &args.choice, &filters)?;
+    let prepared = Prepared::new(Workspace::open(&args.choice.build)?, &args.choice)?;
+    let Prepared { workspace, current, recorded, .. } = &prepared;
+    let mut entries = prepared.in_scope(&args.choice)?;
     entries.retain(|entry| entry.test.is_some());
     let select = |choice: &ChoiceArgs| {
-        Selected::new(&workspace, &current, &recorded, entries.clone(), choice, false, &|_| REASONS)
+        prepared.select(entries.clone(), &ChoiceArgs { impacted: true, ..choice.clone() }, &|_| REASONS)
     };
     let (narrow, everything) = (
         select(&ChoiceArgs { all: false, ..args.choice.clone() }),
@@ -45,7 +44,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     });
     let skipped: HashMap<_, _> = skipped.collect();
 
-    let execution = Execution { workspace: &workspace, current: &current, recorded: &recorded, args: &args.runner };
+    let execution = Execution { workspace, current, recorded, args: &args.runner };
     let executed = execution.run_and_report(&everything)?;
     let (mut misses, mut flaky, mut seconds_saved) = (Vec::new(), Vec::new(), 0.0);
     for finished in &executed.finished {

@@ -136,7 +136,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let stored = || -> Result<()> {
         let catalog = workspace.load(Scope::None)?.catalog;
         if !tests.tests.is_empty() || !adopted.is_empty() {
-            Known::remember(&workspace, &[&tests.tests[..], &adopted_tests].concat(), adopted);
+            Known::remember(&workspace, &[&tests.tests[..], &adopted_tests].concat(), Vec::new(), adopted);
         }
         if !recorder.is_empty() {
             workspace.store.add_impact(&recorder.finish(outside::run(&workspace, &catalog, &inputs, &args.label)))?;

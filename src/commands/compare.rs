@@ -15,7 +15,7 @@ use testimpact_recommender::git::{Git, GitError};
 use testimpact_recommender::{Between, Judge, Recommendation, unreached};
 use testimpact_schemas::build::Build;
 use testimpact_schemas::impact::History;
-use testimpact_schemas::report::{Comparison, Mode, Reason, ReasonKind, SCHEMA, Selection, Test};
+use testimpact_schemas::report::{Comparison, Mode, Reason, ReasonKind, Selection, Test};
 use testimpact_schemas::{Configuration, TestId, TestKind};
 use testimpact_store::{Catalog, Scope};
 
@@ -165,16 +165,7 @@ pub fn compare(workspace: &Workspace, previous: &Side, in_use: &Side, only_one: 
         contents.histories.insert(workspace.configuration.clone(), History::default());
     }
     let mut builds = Builds { catalog: &contents.catalog, taken: BTreeMap::new() };
-    let mut selection = Selection {
-        schema: SCHEMA,
-        mode: Mode::Direct,
-        reason: None,
-        total: 0,
-        changed: Vec::new(),
-        unreached: Vec::new(),
-        tests: Vec::new(),
-        shards: None,
-    };
+    let mut selection = Selection::of_none(0);
     let (mut commits, mut compared) = (None, BTreeSet::new());
     for (configuration, history) in &contents.histories {
         let known = Known::of(&workspace.store, configuration).filter(|_| *configuration != workspace.configuration);

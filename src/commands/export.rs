@@ -8,10 +8,10 @@ use anyhow::{Result, anyhow};
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
+use testimpact_schemas::Stamp;
 use testimpact_schemas::impact::{History, Record, TestResult};
 use testimpact_schemas::manifest::Labels;
 use testimpact_schemas::report::{ExportedInput, ExportedMethod, ExportedTest, SCHEMA, Test};
-use testimpact_schemas::{Digest, Stamp};
 use testimpact_store::Scope;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -125,11 +125,8 @@ fn exported(
     exported
 }
 
-/// Readable, short enough for any file system, and different for each pair.
 fn file_name(test: &Test) -> String {
-    let plain: String =
-        test.id.chars().map(|c| if c.is_ascii_alphanumeric() || c == '_' { c } else { '-' }).take(180).collect();
-    format!("{plain}-{:.8}.testimpact.xml", Digest::of(format!("{}\0{}", test.id, test.configuration)).to_string())
+    crate::baseline::file_stem(&format!("{} {}", test.id, test.configuration)) + ".testimpact.xml"
 }
 
 fn xml(exported: &ExportedTest) -> io::Result<Vec<u8>> {

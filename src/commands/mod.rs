@@ -1,18 +1,24 @@
 //! One module per command.
 
 mod audit;
+mod baseline;
 mod build;
 mod clean;
 mod collect;
 mod compare;
+mod coverage;
 mod doctor;
 mod export;
-mod manual;
+pub mod manual;
+mod report;
 mod reset;
 mod role;
 mod run;
 mod select;
+mod serve;
+pub mod share;
 mod status;
+mod watch;
 mod who;
 mod why;
 
@@ -54,6 +60,23 @@ pub enum Command {
     Status(status::Args),
     /// Write what each passing test reached, as JSON or XML
     Export(export::Args),
+    /// Run again whenever a source or a recorded input changes
+    Watch(watch::Args),
+    /// Stay in memory, so that a later `run` with nothing to do answers at once
+    Serve(serve::Args),
+    /// Show which of the project's functions the tests reach, by folder and file
+    Coverage(coverage::Args),
+    /// Write a page with the comparison, the test plan and coverage
+    Report(report::Args),
+    /// Save results and outputs, and hold later runs against them
+    #[command(subcommand)]
+    Baseline(baseline::Command),
+    /// Send records, builds and plan changes to the remote
+    Push(share::Args),
+    /// Fetch from the remote what is useful for this checkout
+    Pull(share::Args),
+    /// Take records from a folder, and join what roles recorded on other machines
+    Import(share::ImportArgs),
     /// Forget all records; the test plan and named builds stay
     Clean,
     /// Say what this machine and project allow, and how to mend it
@@ -80,6 +103,14 @@ pub fn dispatch(command: Command) -> anyhow::Result<Exit> {
         Command::Reset(args) => reset::run(&args),
         Command::Status(args) => status::run(&args),
         Command::Export(args) => export::run(&args),
+        Command::Watch(args) => watch::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Coverage(args) => coverage::run(&args),
+        Command::Report(args) => report::run(&args),
+        Command::Baseline(command) => baseline::run(&command),
+        Command::Push(args) => share::transfer(&args, true),
+        Command::Pull(args) => share::transfer(&args, false),
+        Command::Import(args) => share::import(&args),
         Command::Clean => clean::run(),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions { shell } => {

@@ -1,15 +1,20 @@
 use crate::args::ChoiceArgs;
 use crate::exit::{Exit, Usage};
 use crate::reporters::filters::{self, Format};
-use crate::scope::Filters;
-use crate::selection::{self, REASONS, Selected};
+use crate::selection::{self, Prepared, REASONS};
+use crate::timings;
 use crate::ui::{self, FAINT, STRONG};
 use crate::unreached::Rebuilt;
 use crate::workspace::Workspace;
 use anyhow::Result;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+use testimpact_recommender::shard;
 use testimpact_schemas::TestKind;
-use testimpact_schemas::report::Test;
+use testimpact_schemas::report::{Selection, Test};
+
+/// The seconds that a test which has never run is taken to need.
+const UNTIMED: f32 = 0.1;
 
 pub const EXAMPLES: &str = r#"Examples:
   testimpact select -v
@@ -21,6 +26,9 @@ pub struct Args {
     /// Print the choice for another runner
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// Write the chosen tests' recorded durations, for the shards' --timings
+    #[arg(long, value_name = "FILE")]
+    write_timings: Option<PathBuf>,
     #[command(flatten)]
     choice: ChoiceArgs,
 }
@@ -29,12 +37,13 @@ pub fn run(args: &Args) -> Result<Exit> {
     if args.format.is_some() && (ui::style().json || ui::style().verbose) {
         return Err(Usage("--format prints for another runner, so it cannot go with --json or -v".into()).into());
     }
-    let mut workspace = Workspace::open(&args.choice.build)?;
-    let filters = Filters::take(&args.choice, &mut workspace)?;
-    let (current, recorded) = workspace.prepare()?;
-    let entries = selection::in_scope(&workspace, &current, &recorded, &args.choice, &filters)?;
-    let selected =
-        Selected::new(&workspace, &current, &recorded, entries, &args.choice, !filters.wanted.is_empty(), &|_| REASONS);
+    let prepared = Prepared::new(Workspace::open(&args.choice.build)?, &args.choice)?;
+    let Prepared { workspace, current, recorded, .. } = &prepared;
+    let selected = prepared.select(prepared.in_scope(&args.choice)?, &args.choice, &|_| REASONS);
+    let timed = selected.chosen().filter(|(entry, _)| entry.test.is_some());
+    let timings: BTreeMap<_, _> =
+        timed.map(|(entry, chosen)| (entry.id.to_string(), f64::from(chosen.seconds.unwrap_or(UNTIMED)))).collect();
+    args.write_timings.as_ref().map(|path| timings::write(path, &timings)).transpose()?;
     if let Some(format) = args.format {
         let chosen: HashSet<_> = selected.chosen().map(|(entry, _)| entry.id).collect();
         let tests: Vec<_> = current.tests.tests.iter().map(|test| (test, chosen.contains(&test.id))).collect();
@@ -44,8 +53,9 @@ pub fn run(args: &Args) -> Result<Exit> {
         ui::raw(filters::render(format, &tests));
         return Ok(Exit::Success);
     }
-    let unreached = Rebuilt::new(&workspace, &current).unreached(&recorded.history, &selected.choice.changed);
-    let selection = selected.report(&workspace, unreached);
+    let unreached = Rebuilt::new(workspace, current).unreached(&recorded.history, &selected.choice.changed);
+    let shards = shard::worth_starting(&timings.into_values().collect::<Vec<_>>());
+    let selection = Selection { shards: Some(shards), ..selected.report(workspace, unreached) };
     ui::json(&selection);
     if ui::style().verbose {
         selection::describe_changes(&selection);
@@ -53,7 +63,8 @@ pub fn run(args: &Args) -> Result<Exit> {
     selection.tests.iter().filter(|_| !ui::style().json).for_each(|test| describe(test, &test.id));
     if !ui::style().quiet {
         selection::describe_unreached(&selection.unreached);
-        say!("{STRONG}{}{STRONG:#}", selection::headline(&selection));
+        let advice = if shards > 1 { format!("; {shards} shards are worth starting") } else { String::new() };
+        say!("{STRONG}{}{STRONG:#}{advice}", selection::headline(&selection));
     }
     Ok(Exit::Success)
 }

@@ -1,7 +1,7 @@
-use crate::args::{BuildArgs, ChoiceArgs};
+use crate::args::{BuildArgs, ChoiceArgs, RemoteArgs};
 use crate::exit::Exit;
 use crate::scope::find_test;
-use crate::selection::{self, Selected};
+use crate::selection::Prepared;
 use crate::ui::{self, FAINT, GOOD, WARY};
 use crate::workspace::Workspace;
 use anyhow::Result;
@@ -17,13 +17,16 @@ pub struct Args {
     #[arg(long, value_name = "REV")]
     since: Option<String>,
     #[command(flatten)]
+    remote: RemoteArgs,
+    #[command(flatten)]
     build: BuildArgs,
 }
 
 pub fn run(args: &Args) -> Result<Exit> {
-    let workspace = Workspace::open(&args.build)?;
-    let (current, recorded) = workspace.prepare()?;
-    let entries = selection::entries(&current, &recorded);
+    let choice = ChoiceArgs { since: args.since.clone(), remote: args.remote.clone(), ..ChoiceArgs::default() };
+    let prepared = Prepared::new(Workspace::open(&args.build)?, &choice)?;
+    let Prepared { workspace, current, recorded, .. } = &prepared;
+    let entries = prepared.in_scope(&choice)?;
     let id = find_test(
         &args.name,
         entries.iter().map(|entry| entry.id).chain(current.tests.left_out.iter().map(|test| &test.id)),
@@ -31,10 +34,7 @@ pub fn run(args: &Args) -> Result<Exit> {
     let kind =
         entries.iter().find(|entry| entry.id == id).map_or(testimpact_schemas::TestKind::Test, |entry| entry.kind);
     // Other tests can be why this one runs, by writing what it reads or by needing it as a fixture.
-    let choice = ChoiceArgs { since: args.since.clone(), ..ChoiceArgs::default() };
-    let selected = Selected::new(&workspace, &current, &recorded, entries, &choice, false, &|other| {
-        if other == id { usize::MAX } else { 1 }
-    });
+    let selected = prepared.select(entries, &choice, &|other| if other == id { usize::MAX } else { 1 });
 
     let reasons = selected.chosen().find(|(entry, _)| entry.id == id).map(|(_, chosen)| chosen.reasons.clone());
     let held = selected.choice.skipped.iter().find(|(index, _)| selected.entries[*index].id == id).map(|(_, run)| *run);

@@ -1,7 +1,7 @@
 //! A run as people watch it: a progress bar, a line for what matters, and the failures together at the end.
 
 use crate::ui::{self, BAD, FAINT, GOOD, STRONG, WARY};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 use testimpact_collector::{Finished, Progress};
 use testimpact_schemas::impact::Outcome;
 
@@ -16,18 +16,7 @@ pub struct Human {
 impl Human {
     pub fn new(tests: usize) -> Human {
         let style = ui::style();
-        let bar = if style.quiet || style.json || style.no_progress {
-            ProgressBar::hidden()
-        } else {
-            ProgressBar::new(tests as u64)
-        };
-        let template = ProgressStyle::with_template("{elapsed:>9} [{bar:25}] {pos}/{len} {wide_msg}")
-            .expect("the template is valid");
-        bar.set_style(template.progress_chars("=> "));
-        if !bar.is_hidden() {
-            bar.enable_steady_tick(std::time::Duration::from_millis(250));
-        }
-        Human { bar, lists_passes: style.verbose || (tests <= FEW && !style.quiet) }
+        Human { bar: ui::progress_bar(tests), lists_passes: style.verbose || (tests <= FEW && !style.quiet) }
     }
 
     pub fn show(&self, progress: &Progress) {

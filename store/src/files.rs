@@ -11,6 +11,7 @@ use testimpact_schemas::plan::PlanChange;
 use testimpact_schemas::{Digest, Stamp};
 
 pub(crate) const DAMAGED: &str = "damaged";
+pub(crate) const TAKEN: &str = "pulled";
 pub(crate) const OUTPUTS: &str = "outputs";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -9,24 +9,26 @@ use testimpact_schemas::impact::{Evidence, ImpactFile};
 use testimpact_schemas::input::Input;
 
 impl Store {
-    /// Rewrites each of our runs that has `part`'s label to include it. Returns how many results gained something.
-    pub fn join(&self, part: &ImpactFile) -> Result<usize, StoreError> {
+    /// Rewrites each of our runs that has `part`'s label to include it. Returns how many results gained something, or `None` if we have no such run.
+    pub fn join(&self, part: &ImpactFile) -> Result<Option<usize>, StoreError> {
         let _lock = self.lock();
         let catalog = self.load_locked(crate::Scope::None, false)?.catalog;
         let has_label = |stamp| {
             catalog.runs.get(&stamp).is_some_and(|run| run.label == part.run.label && run.stamp != part.run.stamp)
         };
-        let mut count = 0;
+        let mut count = None;
         for name in catalog.files.iter().filter(|name| name.kind == Kind::Impact && has_label(name.stamp)) {
             let path = self.path(name);
             let mut own: ImpactFile =
                 file::read(&path).map_err(|source| StoreError::File { path: path.clone(), source })?;
             let joined = if own.run.joined.contains(&part.run.stamp) { Some(0) } else { join(&mut own, part) };
-            if let Some(joined @ 1..) = joined {
+            if let Some(joined) = joined.filter(|&joined| joined > 0 || own.run.joined.contains(&part.run.stamp)) {
+                *count.get_or_insert(0) += joined;
+            }
+            if joined > Some(0) {
                 // Killed between these two, we lose a record; in the other order, we would keep one that says too little.
                 std::fs::remove_file(&path).map_err(failed("remove", &path))?;
                 self.add_impact(&own)?;
-                count += joined;
             }
         }
         Ok(count)
@@ -71,7 +73,7 @@ fn join(own: &mut ImpactFile, part: &ImpactFile) -> Option<usize> {
     }
     inputs.extend(their_inputs);
     own.tables.modules.extend(part.tables.modules.iter().cloned());
-    own.run.joined.push(part.run.stamp);
+    own.run.joined.extend((count > 0).then_some(part.run.stamp));
     (own.tables.inputs, own.results) = (Packed::compressed(&inputs), Packed::compressed(&results));
     Some(count)
 }

@@ -5,6 +5,7 @@ mod files;
 mod index;
 mod join;
 mod prune;
+pub mod remote;
 
 pub use catalog::Catalog;
 pub use files::{FileName, Kind};
@@ -224,6 +225,8 @@ impl Store {
                 self.keep_states(history, run, results)?;
             }
         }
+        // With this gone, a pull fetches the records again.
+        _ = std::fs::remove_file(self.folder.join(files::TAKEN));
         let unnamed =
             |name: &FileName| contents.catalog.builds.iter().any(|it| it.stamp == name.stamp && it.name.is_none());
         let doomed = contents
@@ -247,6 +250,19 @@ impl Store {
     /// Where tests' outputs are kept, each under its digest.
     pub fn outputs(&self) -> PathBuf {
         self.folder.join(files::OUTPUTS)
+    }
+
+    pub fn accept_output(&self, bytes: &[u8]) -> Result<(), StoreError> {
+        let path = self.output_path(Digest::of(bytes));
+        self.create()?;
+        file::write_bytes(&path, bytes, Durability::Durable).map_err(failed("write", &path))
+    }
+
+    /// Removes the tests' outputs, and says how many there were.
+    pub fn clean_outputs(&self) -> Result<usize, StoreError> {
+        let Ok(count) = self.outputs().read_dir().map(Iterator::count) else { return Ok(0) };
+        std::fs::remove_dir_all(self.outputs()).map_err(failed("remove", &self.outputs()))?;
+        Ok(count)
     }
 
     pub fn output_path(&self, digest: Digest) -> PathBuf {

@@ -28,3 +28,13 @@ pub fn archive_digest(bytes: &[u8], roots: &Roots) -> Option<Digest> {
 pub fn loaded_digest(bytes: &[u8], roots: &Roots) -> Option<Digest> {
     Some(Elf::outline(bytes).ok()?.loaded_digest(roots))
 }
+
+/// The names of the functions that an object file gives other files, without inline ones and templates.
+pub fn defined_functions(bytes: &[u8]) -> Vec<String> {
+    use object::ObjectSymbol;
+    let Ok(file) = object::File::parse(bytes) else { return Vec::new() };
+    let given = file
+        .symbols()
+        .filter(|it| it.kind() == object::SymbolKind::Text && it.is_definition() && it.is_global() && !it.is_weak());
+    given.filter_map(|symbol| Some(crate::names::Name::new(symbol.name_bytes().ok()?).text)).collect()
+}

@@ -21,7 +21,7 @@ mod state;
 mod unwind;
 mod x86;
 
-pub use archive::{archive_digest, loaded_digest};
+pub use archive::{archive_digest, defined_functions, loaded_digest};
 pub use debug::debug_file;
 pub use elf::ElfError;
 pub use foreign::Linkage;

@@ -165,7 +165,7 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
         }
         suites.push(suite);
     }
-    Ok(Built { roots: project.roots(Some(&folder), None), modules, libraries: Vec::new(), suites })
+    Ok(Built { roots: project.roots(Some(&folder), None), modules, libraries: Vec::new(), suites, consulted: None })
 }
 
 #[derive(Deserialize)]

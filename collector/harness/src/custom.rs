@@ -22,7 +22,13 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, settings: &Settin
         scan::modules_below(folder.as_ref().unwrap_or(&project.root), usize::MAX, &mut paths);
     }
     let modules = scan::named(paths, &[folder.as_ref().unwrap_or(&project.root)]);
-    Ok(Built { roots: project.roots(folder.as_deref(), None), modules, libraries: Vec::new(), suites: Vec::new() })
+    Ok(Built {
+        roots: project.roots(folder.as_deref(), None),
+        modules,
+        libraries: Vec::new(),
+        suites: Vec::new(),
+        consulted: None,
+    })
 }
 
 pub(crate) fn add_tests(project: &Project, settings: &Settings, built: &mut Built) {

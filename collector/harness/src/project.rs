@@ -74,6 +74,7 @@ pub struct Built {
     /// The project's own Rust libraries, which doctests link.
     pub libraries: Vec<PathBuf>,
     pub suites: Vec<Suite>,
+    pub consulted: Option<cargo::Consulted>,
 }
 
 impl Project {

@@ -1,7 +1,7 @@
 //! Turns Cargo's JSON messages and our stand-in's reports into modules and suites.
 
 use super::shim::{self, Report};
-use super::{Configured, Options};
+use super::{Configured, Consulted, Options};
 use crate::HarnessError;
 use crate::project::{Built, ModuleFile, Project};
 use crate::suite::{Environment, Split, Suite};
@@ -20,6 +20,12 @@ struct Artifact {
     profile: Profile,
     filenames: Vec<PathBuf>,
     executable: Option<PathBuf>,
+}
+
+#[derive(Deserialize)]
+struct ScriptOutput {
+    package_id: String,
+    out_dir: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -176,7 +182,21 @@ impl Description {
                 suite.name.push('\'');
             }
         }
-        Ok(Built { roots, modules, libraries, suites })
+        Ok(Built { roots, modules, libraries, suites, consulted: Some(self.consulted(project)) })
+    }
+
+    fn consulted(&self, project: &Project) -> Consulted {
+        let package = |artifact: &Artifact| artifact.manifest_path.with_file_name("");
+        let outputs =
+            self.artifacts.iter().filter_map(|artifact| Some((artifact.filenames.first()?.clone(), package(artifact))));
+        let scripts = self.script_outputs.iter().filter_map(|line| {
+            let script: ScriptOutput = serde_json::from_slice(line).ok()?;
+            Some((
+                script.out_dir,
+                package(self.artifacts.iter().find(|artifact| artifact.package_id == script.package_id)?),
+            ))
+        });
+        Consulted { folder: project.folder.clone(), outputs: outputs.collect(), scripts: scripts.collect() }
     }
 
     fn program_suite(

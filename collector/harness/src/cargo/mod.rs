@@ -1,10 +1,12 @@
 //! Cargo. One `cargo test` builds the project and, through [`shim`], describes its suites without running them.
 
+mod consulted;
 mod describe;
 pub mod outline;
 pub mod shim;
 mod sources;
 
+pub use consulted::Consulted;
 pub use sources::Sources;
 
 use crate::HarnessError;
