@@ -149,6 +149,10 @@ pub fn who_reaches(target: &Target, manifests: &[&Manifest], history: &History) 
     });
     match target {
         Target::Method(_) if methods.is_empty() => return None,
+        // `add` means the project's own, not every `add` of the standard library.
+        Target::Method(_) if methods.iter().any(|(_, it)| it.is_in_project()) => {
+            methods.retain(|(_, it)| it.is_in_project())
+        }
         Target::File { line: Some(_), starts_at, .. } => {
             let functions =
                 methods.iter().filter(|(_, it)| !it.name.contains("{closure") && !it.name.contains("{lambda"));

@@ -168,13 +168,13 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
         #[test]
-        fn any_flip_or_cut_is_noticed(numbers: Vec<u32>, at: prop::sample::Index, bit in 0..8) {
+        fn any_flip_or_cut_is_noticed(numbers: Vec<u32>, at: prop::sample::Index, bit in 0..8u8) {
             let note = Note(numbers);
             let mut bytes = seal(&note);
             prop_assert_eq!(unseal::<Note>(&bytes).unwrap(), note);
             let at = at.index(bytes.len());
             prop_assert!(matches!(unseal::<Note>(&bytes[..at]), Err(FileError::Damaged(_))));
-            bytes[at] ^= 1 << bit;
+            bytes[at] ^= 1u8 << bit;
             prop_assert!(matches!(unseal::<Note>(&bytes), Err(FileError::Damaged(_))));
         }
     }

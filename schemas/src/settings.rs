@@ -5,6 +5,7 @@ use crate::ids::near_matches;
 use globset::{Glob, GlobBuilder, GlobSet};
 use serde::{Deserialize, Deserializer};
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -107,6 +108,8 @@ table! {
     pub struct CustomTest {
         pub name: Option<String>,
         pub program: Option<PathBuf>,
+        #[serde(default)]
+        pub arguments: Vec<String>,
         pub command: Option<String>,
         pub folder: Option<PathBuf>,
     }
@@ -239,12 +242,20 @@ impl Settings {
 
     pub fn parse(text: &str) -> Result<Settings, String> {
         let settings: Settings = toml::from_str(text).map_err(|error| explain(&error, text))?;
+        let mut names = std::collections::BTreeSet::new();
         for test in &settings.test {
             if test.program.is_some() == test.command.is_some() {
                 return Err("each [[test]] needs either `program` or `command`".into());
             }
-            if test.command.is_some() && test.name.is_none() {
-                return Err("a [[test]] with a `command` needs a `name`".into());
+            if (test.command.is_some() || !test.arguments.is_empty()) && test.name.is_none() {
+                return Err("a [[test]] with a `command` or `arguments` needs a `name`".into());
+            }
+            let name = test.name.as_deref().map(OsStr::new).or(test.program.as_ref().and_then(|path| path.file_name()));
+            if !names.insert(name) {
+                return Err(format!(
+                    "two [[test]] tables are named `{}`; give each its own `name`",
+                    name.unwrap_or_default().display()
+                ));
             }
         }
         if settings.baseline.tolerance.is_some_and(|tolerance| tolerance.is_nan() || tolerance < 0.0) {

@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use testimpact_schemas::report::SCHEMA;
 
 #[derive(clap::Args)]
+#[group(id = "report")]
 pub struct Args {
     /// The folder to write index.html in
     #[arg(long, value_name = "DIR")]

@@ -26,6 +26,7 @@ const LONGEST_BURST: Duration = Duration::from_secs(1);
 const SOURCES: [&str; 9] = ["rs", "c", "cc", "cpp", "cxx", "h", "hh", "hpp", "cmake"];
 
 #[derive(clap::Args)]
+#[group(id = "watch")]
 pub struct Args {
     /// Do one round and exit
     #[arg(long)]

@@ -12,7 +12,7 @@ use testimpact_schemas::report::{SCHEMA, Test, TestList};
 pub struct Args {
     /// A method's name or its end, a source or data file, or FILE:LINE
     #[arg(value_name = "METHOD|FILE[:LINE]")]
-    target: String,
+    subject: String,
     #[command(flatten)]
     build: BuildArgs,
 }
@@ -20,9 +20,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<Exit> {
     let workspace = Workspace::open(&args.build)?;
     let (current, recorded) = workspace.prepare()?;
-    let (path, line) = match args.target.rsplit_once(':').and_then(|(path, line)| Some((path, line.parse().ok()?))) {
+    let (path, line) = match args.subject.rsplit_once(':').and_then(|(path, line)| Some((path, line.parse().ok()?))) {
         Some((path, line)) => (path, Some(line)),
-        None => (args.target.as_str(), None),
+        None => (args.subject.as_str(), None),
     };
     let file = [&workspace.project.folder, &workspace.project.root]
         .into_iter()
@@ -39,14 +39,14 @@ pub fn run(args: &Args) -> Result<Exit> {
                 .and_then(|(outline, line)| outline.functions.into_iter().rfind(|it| it.lines.contains(&line)));
             Target::File { place, line, starts_at: around.map(|function| *function.lines.start()) }
         }
-        None => Target::Method(args.target.clone()),
+        None => Target::Method(args.subject.clone()),
     };
     let modules = current.inputs.modules.all();
     let manifests: Vec<_> = modules.iter().filter_map(|module| module.manifest()).collect();
     let Some(mut found) = who_reaches(&target, &manifests, &recorded.history) else {
         let labels = manifests.iter().flat_map(|manifest| manifest.table.labels_once().labels);
         let names: BTreeSet<_> = labels.filter(|label| label.file.is_some()).map(|label| label.name).collect();
-        let mut error = unknown("method or file", &args.target, names.iter().map(String::as_str));
+        let mut error = unknown("method or file", &args.subject, names.iter().map(String::as_str));
         error.0 += "\nA function that no test program calls, or that was inlined, is in no program; `coverage` lists those too.";
         return Err(error.into());
     };
@@ -63,7 +63,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         if ui::style().verbose { super::select::describe(test, &test.id) } else { say!("{}", test.id) }
     });
     if tests.is_empty() {
-        ui::note(format_args!("no recorded test reaches {}", args.target));
+        ui::note(format_args!("no recorded test reaches {}", args.subject));
     }
     ui::json(&TestList { schema: SCHEMA, tests });
     Ok(Exit::Success)

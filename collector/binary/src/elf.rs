@@ -258,7 +258,8 @@ impl<'a> Elf<'a> {
             }
             let defined = !entry.is_undefined(LE) && !entry.is_absolute(LE);
             let Some(section) = self.section_at(start).filter(|_| defined) else { continue };
-            let size = entry.st_size(LE).min(section.range.end - start);
+            // The C runtime gives this pointer no size.
+            let size = if name == b"__dso_handle" { 8 } else { entry.st_size(LE) }.min(section.range.end - start);
             let symbol = Symbol { name, file: if entry.is_local() { file } else { b"" }, start, size };
             match entry.st_type() {
                 format::STT_FUNC | format::STT_GNU_IFUNC if section.role == Role::Code => self.functions.push(symbol),

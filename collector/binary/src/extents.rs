@@ -24,6 +24,8 @@ pub enum Cut {
     Hard,
 }
 
+/// Up to this size, an object is digested as one piece, however it is cut. Beyond, that would take quadratic time.
+const NEAR: u64 = 4096;
 /// The size of `core::panic::Location`.
 pub const LOCATION: u64 = 24;
 /// How far optimised code is taken to point before a table that it indexes, as in `table[c - 'a']`.
@@ -100,13 +102,18 @@ impl<'a> Extents<'a> {
             for reference in function.scan.references.iter().chain(registration) {
                 let certain = reference.usage == Usage::Pointer && function.origin != Origin::Folded;
                 if matches!(reference.usage, Usage::Pointer | Usage::Guess) {
-                    extents.cut_at(reference.target, reference.length, certain);
+                    extents.cut_at(
+                        reference.target,
+                        reference.length,
+                        certain,
+                        !function.name.is_rust() && reference.stride.is_none(),
+                    );
                 }
             }
         }
         for &(slot, pointee) in &elf.pointers {
             if let Pointee::Local(target) | Pointee::Guessed(target) = pointee {
-                extents.cut_at(target, Use::stored(elf, slot).length, matches!(pointee, Pointee::Local(_)));
+                extents.cut_at(target, Use::stored(elf, slot).length, matches!(pointee, Pointee::Local(_)), false);
             }
         }
         extents.settle();
@@ -130,14 +137,17 @@ impl<'a> Extents<'a> {
         self.elf.section_at(address).is_some_and(|it| it.holds_data()) && self.elf.object_at(address).is_none()
     }
 
-    fn cut_at(&mut self, target: Address, length: Option<u64>, certain: bool) {
+    /// `passed` says that C code takes the address without indexing it, as it does a string's.
+    fn cut_at(&mut self, target: Address, length: Option<u64>, certain: bool, passed: bool) {
         if !self.is_unnamed_data(target) {
             return;
         }
         let starts_c_string = || {
             let text = self.elf.bytes_at(target);
             let length = text.iter().take(4096).take_while(|&&byte| is_printable(byte)).count();
-            length >= 2 && text.get(length) == Some(&0) && self.elf.bytes_at(target - 1).first() == Some(&0)
+            length >= 2 - usize::from(passed)
+                && text.get(length) == Some(&0)
+                && self.elf.bytes_at(target - 1).first() == Some(&0)
         };
         if certain && self.location_file(target).is_some() {
             // An array of the user's own could hold such things too, so only what a literal pointer names is cut out.
@@ -213,8 +223,8 @@ impl<'a> Extents<'a> {
         self.cuts.extend(cuts);
     }
 
-    /// Linkers merge constants of 4, 8 and 16 bytes into pools. Where precompiled code loads one such constant and the
-    /// slots around it are all in use, each slot is an object of its own.
+    /// Linkers merge constants of 4, 8 and 16 bytes into pools. Between two such constants that precompiled code loads,
+    /// with every slot in use, each slot is an object of its own. Past the outermost, other data may follow.
     fn find_pools(&mut self, code: &Code) {
         let references =
             || code.iter().flat_map(|(_, it)| it.scan.references.iter().map(|reference| (it.origin, reference)));
@@ -226,27 +236,26 @@ impl<'a> Extents<'a> {
                 .iter()
                 .filter_map(|it| if let Pointee::Local(target) = it.1 { Some(target) } else { None }),
         );
-        let mut slots = FxHashSet::default();
-        for (origin, reference) in references() {
-            let Usage::Access(size @ (4 | 8 | 16)) = reference.usage else { continue };
-            let (seed, size) = (reference.target, u64::from(size));
-            let in_pool = |slot: Address| {
-                used.contains(&slot)
-                    && self.elf.role_at(slot) == Some(Role::Constants)
-                    && self.elf.object_at(slot).is_none()
-                    && self.elf.pointers_in(&(slot..slot + size)).is_empty()
-            };
-            if origin != Origin::Precompiled || seed.0 % size != 0 || !in_pool(seed) || !slots.insert((seed, size)) {
-                continue;
+        let seeds = references().filter_map(|(origin, reference)| match reference.usage {
+            Usage::Access(size @ (4 | 8 | 16)) if origin == Origin::Precompiled => {
+                Some((u64::from(size), reference.target))
             }
-            for step in [size, size.wrapping_neg()] {
-                let mut slot = seed + step;
-                while in_pool(slot) && slots.insert((slot, size)) {
-                    slot = slot + step;
-                }
+            _ => None,
+        });
+        let is_constant =
+            |slot: Address| self.elf.role_at(slot) == Some(Role::Constants) && self.elf.object_at(slot).is_none();
+        let mut seeds: Vec<_> = seeds.filter(|&(size, slot)| slot.0 % size == 0 && is_constant(slot)).collect();
+        seeds.sort_unstable();
+        seeds.dedup();
+        for &[(size, first), (other_size, last)] in seeds.array_windows() {
+            let slots = (first.0..=last.0).step_by(size as usize).map(Address);
+            if size == other_size
+                && slots.clone().all(|slot| used.contains(&slot) && is_constant(slot))
+                && self.elf.pointers_in(&(first..last)).is_empty()
+            {
+                self.cuts.extend(slots.map(|slot| (slot, Cut::Hard)));
             }
         }
-        self.cuts.extend(slots.into_iter().map(|(slot, _)| (slot, Cut::Hard)));
     }
 
     fn find_test_table(&mut self, code: &Code) {
@@ -281,10 +290,10 @@ impl<'a> Extents<'a> {
         self.cuts[index].0..self.cuts[index + 1].0
     }
 
-    /// The start and size of the chunk that starts at `address`, if a soft cut ends it.
-    pub fn before_soft_cut(&self, address: Address) -> Option<(Address, u64)> {
-        let index = self.cuts.binary_search_by_key(&address, |cut| cut.0).ok()?;
-        self.cuts.get(index + 1).filter(|next| next.1 == Cut::Soft).map(|next| (address, next.0 - address))
+    /// Where the object that starts chunk `index` ends, if that is near: at the next cut which is not soft.
+    pub fn near_end(&self, index: usize) -> Option<Address> {
+        let limit = self.cuts[index].0 + NEAR;
+        Some(self.next_cut(index, Cut::Plain, limit)).filter(|&end| end < limit)
     }
 
     /// The first cut after chunk `index` that is at least as strong as `strength`, or `limit` if that comes first.

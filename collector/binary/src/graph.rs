@@ -16,13 +16,17 @@ impl NodeIndex {
 #[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub to: NodeIndex,
-    /// The least that a test has to see for the edge to count.
-    pub positions: Positions,
+    /// The least that a test has to see for the edge to count in a digest. `None` if it never does.
+    pub positions: Option<Positions>,
 }
 
 impl Edge {
     pub fn to(to: NodeIndex) -> Edge {
-        Edge { to, positions: Positions::Plain }
+        Edge { to, positions: Some(Positions::Plain) }
+    }
+
+    fn counts_at(&self, positions: Positions) -> bool {
+        self.positions.is_some_and(|least| least <= positions)
     }
 }
 
@@ -84,7 +88,7 @@ impl Walk<'_> {
             let (node, place) = (*node, *place);
             if let Some(edge) = self.nodes[node].edges.get(*next_edge) {
                 let to = edge.to.get();
-                let followed = self.name(to).is_none() && edge.positions <= self.positions;
+                let followed = self.name(to).is_none() && edge.counts_at(self.positions);
                 if followed && self.low[to] == UNSEEN {
                     entering = Some(to);
                     continue;
@@ -105,7 +109,7 @@ impl Walk<'_> {
     fn digest_of(&self, node: usize) -> Digest {
         let mut digest = Hasher::default();
         digest.digest(self.nodes[node].content);
-        for edge in self.nodes[node].edges.iter().filter(|edge| edge.positions <= self.positions) {
+        for edge in self.nodes[node].edges.iter().filter(|edge| edge.counts_at(self.positions)) {
             digest.digest(self.name(edge.to.get()).unwrap_or(self.digests[edge.to.get()]));
         }
         digest.finish()
@@ -149,10 +153,7 @@ mod tests {
     fn graph(shape: &[(u64, Vec<prop::sample::Index>)], position_of: impl Fn(usize) -> usize) -> Vec<Node> {
         let mut nodes = vec![Node::default(); shape.len()];
         for (index, (content, edges)) in shape.iter().enumerate() {
-            let edge = |to: &prop::sample::Index| Edge {
-                to: NodeIndex(position_of(to.index(shape.len())) as u32),
-                positions: Positions::Plain,
-            };
+            let edge = |to: &prop::sample::Index| Edge::to(NodeIndex(position_of(to.index(shape.len())) as u32));
             nodes[position_of(index)] = Node { content: Digest(*content), edges: edges.iter().map(edge).collect() };
         }
         nodes

@@ -5,6 +5,7 @@
 //! So functions that still share a name and differ go by their content instead, as data does.
 
 use crate::debug::Sources;
+use crate::elf::Elf;
 use crate::functions::{Code, Function};
 use crate::graph::digests;
 use crate::links::Links;
@@ -26,7 +27,7 @@ pub struct Methods {
 }
 
 impl Methods {
-    pub fn name(code: &Code, links: &Links, sources: &Sources) -> Methods {
+    pub fn name(elf: &Elf, code: &Code, links: &Links, sources: &Sources) -> Methods {
         let names = settle_shared_names(&first_names(code, sources), links);
         let levels: Vec<_> =
             Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
@@ -52,7 +53,12 @@ impl Methods {
             methods
                 .push(Method { id: copies[0].0, digests: [0, 1, 2].map(|level| Digest::unordered(distinct(level))) });
             let function = &code.functions[copies[0].2];
-            let source = sources.functions.get(&function.symbol.start).copied().unwrap_or_default();
+            // The `main` that the compiler makes for tests claims the crate's first line.
+            let mut callees = function.scan.references.iter().filter_map(|it| code.callee(elf, it.target));
+            let is_made_up =
+                function.name.text.ends_with("::main") && callees.any(|it| code[it].name.runs_test_table());
+            let source =
+                sources.functions.get(&function.symbol.start).copied().filter(|_| !is_made_up).unwrap_or_default();
             let name = function.name.text[..function.name.text.floor_char_boundary(NAME_LIMIT)].to_owned();
             labels.push(Label { name, file: source.file, line: source.line });
         }

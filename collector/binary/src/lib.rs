@@ -80,7 +80,7 @@ fn with_phases<T>(elf: &elf::Elf, debug: Option<&[u8]>, roots: &Roots, last: imp
     registration::split(elf, dwarf, &mut code);
     let extents = &extents::Extents::find(elf, &code);
     let links = &links::Links::build(elf, &code, extents, roots);
-    let methods = &identity::Methods::name(&code, links, &sources);
+    let methods = &identity::Methods::name(elf, &code, links, &sources);
     Some(last(&Phases { elf, dwarf, sources: &sources, code: &code, extents, links, methods }))
 }
 

@@ -49,6 +49,8 @@ struct Linker<'a> {
     /// Each section's bytes with addresses and test positions zeroed.
     blanked: Vec<Cow<'a, [u8]>>,
     object_names: Vec<Digest>,
+    /// The module's own copy of `environ`, under any of its names.
+    environs: Vec<Address>,
     /// Sorted.
     spans: Vec<(Address, u64)>,
     /// Whether we would notice a panic, and may therefore leave positions out.
@@ -107,10 +109,7 @@ impl<'a> Linker<'a> {
             }
             _ => None,
         });
-        let precompiled =
-            code.functions.iter().filter(|it| it.origin == Origin::Precompiled).flat_map(|it| &it.scan.references);
-        let mut spans: Vec<_> =
-            accessed.chain(precompiled.filter_map(|it| extents.before_soft_cut(it.target))).collect();
+        let mut spans: Vec<_> = accessed.collect();
         spans.sort_unstable();
         spans.dedup();
         let mut linker = Linker {
@@ -120,6 +119,7 @@ impl<'a> Linker<'a> {
             roots,
             blanked: elf.sections.iter().map(|section| Cow::Borrowed(section.bytes)).collect(),
             object_names: object_names(elf),
+            environs: elf.objects.iter().filter(|object| is_environ(object.name)).map(|object| object.start).collect(),
             spans,
             sees_panics: code.functions.iter().any(|function| function.name.starts_panic()),
             locations_end_in_nul: false,
@@ -171,6 +171,10 @@ impl<'a> Linker<'a> {
         self.extents.text(target, length).map_or(length, |text| self.roots.neutralise(text).len() as u64)
     }
 
+    fn is_environ(&self, address: Address) -> bool {
+        self.environs.contains(&address)
+    }
+
     fn chunk_node(&self, chunk: usize) -> NodeIndex {
         NodeIndex((self.code.functions.len() + chunk) as u32)
     }
@@ -211,15 +215,33 @@ impl<'a> Linker<'a> {
             if table.is_some_and(|table| Some(table.main) == draft.owner && table.range.start == reference.target) {
                 continue;
             }
-            if let Some(length) = reference.length {
-                draft.content.number(self.neutral_length(reference.target, length));
+            if self.is_toolchains_constant(function, reference) {
+                // The linker puts other things around it, which must not disturb a function that every test runs.
+                let mut unseen = Draft::default();
+                self.add_reference(&mut unseen, function, reference);
+                draft.edges.extend(unseen.edges.into_iter().map(|edge| Edge { positions: None, ..edge }));
+                draft.content.number(reference.length.unwrap_or(0));
+            } else {
+                reference
+                    .length
+                    .into_iter()
+                    .for_each(|length| _ = draft.content.number(self.neutral_length(reference.target, length)));
+                self.add_reference(draft, function, reference);
             }
-            self.add_reference(draft, function, reference);
         }
+    }
+
+    /// Such data changes only with the toolchain, whose version counts for every test.
+    fn is_toolchains_constant(&self, function: &Function, reference: &Reference) -> bool {
+        function.origin == Origin::Precompiled
+            && function.name.wholly_toolchains
+            && self.elf.role_at(reference.target) == Some(Role::Constants)
+            && !self.extents.offset_tables.contains_key(&reference.target)
     }
 
     fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
         let (target, usage) = (reference.target, Use::by(function, reference, self.callee_name(reference)));
+        draft.reads_environ |= self.is_environ(target);
         if self.elf.role_at(target) == Some(Role::Got) {
             match self.elf.pointer_at(target) {
                 Some(pointee) => self.add_pointee(draft, pointee, usage),
@@ -251,13 +273,7 @@ impl<'a> Linker<'a> {
         {
             draft.content.number(target.0);
         } else if let Some(positions) = self.as_position(function, reference) {
-            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), positions });
-        } else if let Some(bare) =
-            self.extents.before_soft_cut(target).filter(|_| function.origin == Origin::Precompiled)
-            && let Ok(span) = self.spans.binary_search(&bare)
-            && self.extents.reach(target, usage).end <= target + bare.1
-        {
-            draft.edges.push(Edge::to(self.span_node(span)));
+            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), positions: Some(positions) });
         } else {
             self.add_pointee(draft, Pointee::Local(target), usage);
             if !function.name.is_rust() && self.extents.is_far_off(reference) {
@@ -292,8 +308,10 @@ impl<'a> Linker<'a> {
                     self.add_range(draft, start.0..end.0, start.0);
                 }
             }
-            Pointee::Local(target) => self.add_address(draft, target, usage, true),
-            Pointee::Guessed(target) => self.add_address(draft, target, usage, false),
+            Pointee::Local(target) | Pointee::Guessed(target) => {
+                draft.reads_environ |= self.is_environ(target);
+                self.add_address(draft, target, usage, matches!(pointee, Pointee::Local(_)));
+            }
         }
     }
 
@@ -346,7 +364,7 @@ impl<'a> Linker<'a> {
         let first = self.extents.chunk_at(range.start);
         let cuts = self.extents.cuts[..self.extents.cuts.len() - 1].iter().enumerate().skip(first);
         for (index, &(start, cut)) in cuts.take_while(|(_, cut)| cut.0 < range.end) {
-            // A chunk behind a soft cut hangs on the one before it.
+            // A chunk behind a soft cut is covered by the one before it.
             if index == first || cut != Cut::Soft {
                 draft.content.number(start - origin);
                 draft.edges.push(Edge::to(self.chunk_node(index)));
@@ -361,8 +379,9 @@ impl<'a> Linker<'a> {
         {
             return Draft::default();
         }
-        let mut draft = self.data(range.clone());
-        if self.extents.cuts[index + 1].1 == Cut::Soft {
+        let near_end = self.extents.near_end(index);
+        let mut draft = self.data(range.start..near_end.unwrap_or(range.end));
+        if near_end.is_none() && self.extents.cuts[index + 1].1 == Cut::Soft {
             draft.content.number(range.end - range.start);
             draft.edges.push(Edge::to(self.chunk_node(index + 1)));
         }
@@ -391,7 +410,6 @@ impl<'a> Linker<'a> {
         if let Some(index) = self.elf.object_at(range.start) {
             let object = &self.elf.objects[index];
             draft.content.digest(self.object_names[index]).number(range.start - object.start);
-            draft.reads_environ = is_environ(object.name);
         } else if let Some(section) = self.elf.section_at(range.start).filter(|it| it.role == Role::Variables) {
             let before = self.elf.objects.partition_point(|object| object.start <= range.start).checked_sub(1);
             match before.filter(|&index| self.elf.objects[index].start >= section.range.start) {

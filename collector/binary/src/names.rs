@@ -15,6 +15,8 @@ pub struct Name {
     /// Demangled, and without hashes or the numbers that compilers append to copies.
     pub text: String,
     pub scheme: Scheme,
+    /// Its v0 symbol names only the toolchain's crates: for the function, its arguments, and who compiled it.
+    pub wholly_toolchains: bool,
 }
 
 /// Crates that come compiled with the toolchain.
@@ -44,7 +46,9 @@ impl Name {
             let scheme = if symbol.starts_with("_R") { Scheme::V0 } else { Scheme::Legacy };
             // A C++ variable such as `_ZN1a1bE` reads as Rust too, but has no hash.
             if scheme == Scheme::V0 || symbol.contains("17h") {
-                return Name { text: without_copy_numbers(&format!("{rust:#}")), scheme };
+                let wholly_toolchains = scheme == Scheme::V0
+                    && crates_in(&symbol).all(|it| STANDARD.contains(&it) || VENDORED.contains(&it));
+                return Name { text: without_copy_numbers(&format!("{rust:#}")), scheme, wholly_toolchains };
             }
         }
         let (mangled, suffix) = symbol.split_at(symbol.find('.').filter(|&dot| dot > 0).unwrap_or(symbol.len()));
@@ -52,8 +56,10 @@ impl Name {
             .starts_with("_Z")
             .then(|| cpp_demangle::Symbol::new(mangled).ok()?.demangle(&Default::default()).ok());
         match cpp.flatten() {
-            Some(text) => Name { text: text + &without_copy_numbers(suffix), scheme: Scheme::Cpp },
-            None => Name { text: without_copy_numbers(&symbol), scheme: Scheme::Plain },
+            Some(text) => {
+                Name { text: text + &without_copy_numbers(suffix), scheme: Scheme::Cpp, wholly_toolchains: false }
+            }
+            None => Name { text: without_copy_numbers(&symbol), scheme: Scheme::Plain, wholly_toolchains: false },
         }
     }
 
@@ -159,6 +165,16 @@ impl Name {
     }
 }
 
+/// The crates that a v0 symbol names, each as `Cs`, a hash, `_`, a length and the name. Other text can look like one.
+fn crates_in(symbol: &str) -> impl Iterator<Item = &str> {
+    symbol.match_indices("Cs").filter_map(|(start, _)| {
+        let (hash, rest) = symbol[start + 2..].split_once('_')?;
+        let digits = rest.bytes().take_while(u8::is_ascii_digit).count();
+        let name = rest[digits..].strip_prefix('_').unwrap_or(&rest[digits..]);
+        name.get(..rest[..digits].parse().ok()?).filter(|_| (8..=11).contains(&hash.len()))
+    })
+}
+
 pub fn is_environ(symbol: &[u8]) -> bool {
     let unversioned = symbol.split(|&byte| byte == b'@').next().unwrap_or_default();
     matches!(unversioned, b"environ" | b"_environ" | b"__environ")
@@ -194,7 +210,8 @@ mod tests {
 
     #[test]
     fn a_users_impl_of_a_standard_trait_is_not_standard() {
-        let standard = |text: &str| Name { text: text.into(), scheme: Scheme::V0 }.is_standard();
+        let standard =
+            |text: &str| Name { text: text.into(), scheme: Scheme::V0, wholly_toolchains: false }.is_standard();
         assert!(
             standard("<&str as core::fmt::Display>::fmt") && standard("<[u8]>::to_vec") && standard("core::ptr::read")
         );

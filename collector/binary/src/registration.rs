@@ -56,36 +56,32 @@ pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
         .collect();
     let mut moved = Vec::new();
     let mut kept = Vec::new();
-    for (&index, lines) in initialisers.iter().zip(&tables).filter(|it| !it.1.is_empty()) {
+    for (&index, lines) in initialisers.iter().zip(&tables) {
         let function = &code[index];
+        // Clang gives each variable an initialiser of its own, so all of it comes from one macro.
+        let is_for_one = function.name.text.starts_with("__cxx");
+        if lines.is_empty() && !is_for_one {
+            continue;
+        }
+        let lines = if is_for_one { &[(function.symbol.start, (0, 0))][..] } else { lines };
         let line_at = |address: Address| lines[lines.partition_point(|it| it.0 <= address).saturating_sub(1)].1;
         let mut by_line = BTreeMap::<_, Vec<&Reference>>::new();
         function.scan.references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().push(it));
         let mut macro_lines = FxHashSet::default();
-        let mut others = 0;
         for (line, references) in by_line {
             let test = references
                 .iter()
                 .copied()
                 .any(registers)
                 .then(|| registered_test(elf, code, &bodies, function, &references));
-            match test.flatten() {
-                Some(test) => {
-                    macro_lines.insert(line);
-                    moved.push((test, scan_part(elf, function.range(), |address| line_at(address) == line)));
-                }
-                None => {
-                    others += references
-                        .iter()
-                        .filter(|it| target_name(elf, code, it).is_none_or(|name| name != "_Unwind_Resume"))
-                        .count()
-                }
+            if let Some(test) = test.flatten() {
+                macro_lines.insert(line);
+                moved.push((test, scan_part(elf, function.range(), |address| line_at(address) == line)));
             }
         }
         if !macro_lines.is_empty() {
             let rest = scan_part(elf, function.range(), |address| !macro_lines.contains(&line_at(address)));
-            // Clang gives each variable an initialiser of its own.
-            kept.push((index, rest, others == 0 && function.name.text.starts_with("__cxx")));
+            kept.push((index, rest, is_for_one));
         }
     }
     for (test, scan) in moved {

@@ -36,14 +36,14 @@ pub(crate) fn add_tests(project: &Project, settings: &Settings, built: &mut Buil
     for test in &settings.test {
         let folder = project.root.join(test.folder.clone().unwrap_or_default()).components().collect();
         let program = test.program.as_ref().map_or("/bin/sh".into(), |program| project.root.join(program));
-        let name = test.name.clone().unwrap_or_else(|| program.file_name().unwrap_or_default().display().to_string());
-        let mut suite = Suite::command(&name, program, folder, environment.clone());
-        if let Some(script) = &test.command {
-            suite.name = "command".into();
-            suite.arguments = vec!["-c".into(), script.into()];
-            built.suites.push(suite);
-        } else {
-            add_program(project, suite, built);
+        let file_name = program.file_name().unwrap_or_default().display().to_string();
+        let mut suite = Suite::command(test.name.as_ref().unwrap_or(&file_name), program, folder, environment.clone());
+        let script = test.command.iter().flat_map(|script| ["-c", script]);
+        suite.arguments = script.chain(test.arguments.iter().map(String::as_str)).map(Into::into).collect();
+        match (&test.command, &test.arguments[..]) {
+            (Some(_), _) => built.suites.push(Suite { name: "command".into(), ..suite }),
+            (None, []) => add_program(project, Suite { split: Split::Any, ..suite }, built),
+            (None, _) => add_program(project, Suite { name: file_name, ..suite }, built),
         }
     }
 }
@@ -54,7 +54,7 @@ pub(crate) fn add_program(project: &Project, suite: Suite, built: &mut Built) {
         built.modules.extend(scan::named(vec![real.clone()], &[&project.root]));
     }
     let module = built.modules.iter().find(|module| module.path == real).map(|module| module.key.clone());
-    built.suites.push(Suite { split: Split::Any, module, ..suite });
+    built.suites.push(Suite { module, ..suite });
 }
 
 pub(crate) fn build_folder(project: &Project, settings: &Settings) -> Option<std::path::PathBuf> {

@@ -37,7 +37,7 @@ const MARKS: [(Framework, &str); 6] = [
     (Framework::GoogleTest, "_ZN7testing8internal23MakeAndRegisterTestInfo"),
     (Framework::GoogleTest, "This program contains tests written using Google Test"),
     (Framework::Catch2, "list all/matching test cases"),
-    (Framework::Doctest, "lists all unfiltered tests by name"),
+    (Framework::Doctest, "lists all matching tests by name"),
 ];
 
 impl Framework {

@@ -1,6 +1,6 @@
 //! Finds the project, and builds it with whichever system it uses.
 
-use crate::suite::{Environment, Suite};
+use crate::suite::{Environment, Split, Suite};
 use crate::{HarnessError, cargo, cmake, custom, scan};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -169,16 +169,9 @@ impl Project {
     pub fn add_program(&self, program: &Path, folder: &Path, built: &mut Built) {
         if self.root.join(program).is_file() {
             let name = program.display().to_string();
-            custom::add_program(
-                self,
-                Suite::command(
-                    &name,
-                    self.root.join(program),
-                    self.root.join(folder).components().collect(),
-                    own_environment(),
-                ),
-                built,
-            );
+            let folder = self.root.join(folder).components().collect();
+            let suite = Suite::command(&name, self.root.join(program), folder, own_environment());
+            custom::add_program(self, Suite { split: Split::Any, ..suite }, built);
         }
     }
 

@@ -180,6 +180,7 @@ impl Remote {
 
     async fn newest_in(&self, folder: Key, most: usize) -> Result<Vec<Key>, RemoteError> {
         let mut keys: Vec<_> = self.client.list(Some(&folder)).map_ok(|object| object.location).try_collect().await?;
+        keys.retain(|key| key.extension() == Some("head"));
         keys.sort();
         keys.truncate(most);
         Ok(keys)

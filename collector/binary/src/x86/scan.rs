@@ -199,9 +199,7 @@ impl<'a> Scanner<'a> {
         match instruction.mnemonic() {
             Mnemonic::Call => self.call(instruction, new),
             Mnemonic::Cmp | Mnemonic::Test => {}
-            Mnemonic::Push if matches!(instruction.op0_register(), Register::R14 | Register::R15) => {
-                self.looks_optimised()
-            }
+            Mnemonic::Push if instruction.op0_register() == Register::R14 => self.looks_optimised(),
             Mnemonic::Push => {}
             Mnemonic::Nop if instruction.len() > 1 => self.looks_optimised(),
             Mnemonic::Mov if instruction.op1_kind() == OpKind::Register && new.is_none() => {
@@ -223,9 +221,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn looks_optimised(&mut self) {
-        if self.scan.style == Style::Unknown {
-            self.scan.style = Style::Optimised;
-        }
+        self.scan.style = Style::Optimised;
     }
 
     fn refer(&mut self, instruction: &Instruction, target: Address, usage: Usage, field: Range<usize>) {
@@ -246,8 +242,8 @@ impl<'a> Scanner<'a> {
             return self.refer(instruction, target, Usage::Branch, immediate_field(offset, fields()));
         }
         self.scan.loops |= target.0 <= instruction.ip();
-        // No optimiser leaves a jump to the next instruction.
-        if is_jump && target.0 == instruction.next_ip() {
+        // An optimiser seldom leaves a jump to the next instruction, and then mostly shows itself in other ways too.
+        if is_jump && target.0 == instruction.next_ip() && self.scan.style == Style::Unknown {
             self.scan.style = Style::Unoptimised;
         }
         if target > self.function.start && self.scan.first_label.is_none_or(|first| target < first) {

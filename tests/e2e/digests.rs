@@ -1,0 +1,154 @@
+//! Ways that a program's behaviour can change while the bodies of the functions that ran do not.
+
+use crate::support::*;
+
+/// Each edit breaks the test beside it.
+const RUST_EDITS: [(&str, &str, &str); 13] = [
+    ("whole_table", "15, 16]", "15, 17]"),
+    ("whole_text", "cut once", "cut oncE"),
+    ("whole_struct", "high: 900", "high: 901"),
+    ("shaped_like_a_location", "line: 70", "line: 71"),
+    ("table_of_strings", "\"mauve\"", "\"mauvE\""),
+    ("one_of_two_variables", "{ LEFT.fetch_add", "{ RIGHT.fetch_add"),
+    ("cycle_of_statics", "Link(22", "Link(23"),
+    ("thread_local", "new(31)", "new(32)"),
+    ("call_between_instances", "{ width::<u16>() }", "{ width::<u64>() }"),
+    ("after_a_probe_retires", "{ n ^ 5 }", "{ (n ^ 5) + 1 }"),
+    ("expects_a_panic", "= \"too big\"", "= \"too bad\""),
+    ("sees_where_it_panicked", "#[inline(never)]\npub fn", "\n#[inline(never)]\npub fn"),
+    ("gathered_by_the_linker", "u32 = 42", "u32 = 43"),
+];
+
+fn edit_values(project: &Project, old: &str, new: &str) {
+    project.edit(if old.contains("pub fn") { "src/elsewhere.rs" } else { "src/lib.rs" }, old, new);
+}
+
+fn misses_nothing(flags: &str, profile: &str) {
+    let project = Project::copy("values").with("RUSTFLAGS", flags);
+    project.write("Cargo.toml", &format!("{}[profile.dev]\n{profile}", project.read("Cargo.toml")));
+    project.ok("run");
+    for (test, old, new) in RUST_EDITS {
+        edit_values(&project, old, new);
+        let selected = project.selected();
+        assert!(selected.contains(&test.to_owned()), "{test} was missed: {selected:?}");
+        project.shell(&format!("cargo test -- --exact {test}")).exits(101).says("1 failed");
+        edit_values(&project, new, old);
+    }
+    assert_eq!(project.selected(), NONE);
+}
+
+#[test]
+fn in_a_debug_build() {
+    misses_nothing("", "");
+}
+
+#[test]
+fn in_an_optimised_build() {
+    misses_nothing("", "opt-level = 3");
+}
+
+#[test]
+fn with_v0_symbols_no_debug_information_and_the_gnu_linker() {
+    misses_nothing("-C symbol-mangling-version=v0 -C link-arg=-fuse-ld=bfd", "debug = 0\nopt-level = 1");
+}
+
+#[test]
+fn shifted_lines_and_neighbouring_edits_select_next_to_nothing() {
+    let project = Project::copy("values");
+    project.ok("run");
+    project.edit("src/lib.rs", "use std::hint", "// One.\n// Two.\nuse std::hint");
+    assert_eq!(project.selected(), ["expects_a_panic", "sees_where_it_panicked"]);
+    project.ok("run");
+    project.edit(
+        "src/lib.rs",
+        "mod elsewhere;",
+        "impl Link { fn first() {} } #[test] fn new() { Link::first() } mod elsewhere;",
+    );
+    assert_eq!(project.selected(), ["new"]);
+    project.ok("run");
+    project.edit("src/lib.rs", "Link(22", "Link(23");
+    assert_eq!(project.selected(), ["cycle_of_statics"]);
+}
+
+const TABLES: &str = r#"
+int before[2] = {1, 2};
+int counted[4] = {10, 20, 30, 40};
+int years[3] = {7, 8, 9};
+volatile int one = 1, four = 4, year = 1902;
+__thread int per_thread[2] = {5, 6};
+static int early;
+__attribute__((constructor)) static void prepare(void) { early = 77; }
+__attribute__((noinline)) int first_of_each(void) { return before[one] + counted[0] + years[0]; }
+__attribute__((noinline)) int from_one(int n) { int sum = 0; for (int i = 1; i <= n; i++) sum += (counted - 1)[i]; return sum; }
+__attribute__((noinline)) int of_year(long n) { return years[n - 1900]; }
+__attribute__((noinline)) const char *whole(void) { return "over the hill"; }
+__attribute__((noinline)) const char *ending(void) { return "the hill"; }
+__attribute__((noinline, cold)) int rare(int n) { return n + 300; }
+__attribute__((noinline)) int mostly(int n) { if (n == 4) return rare(n) + 1000; return n; }
+__asm__(".text\n.globl tiny\n.type tiny,@function\ntiny: mov $3,%al\n ret\n.size tiny,.-tiny\n.type next,@function\nnext: ret\n.size next,.-next");
+char tiny(void);
+int main(int argc, char **argv) {
+    if (IS("others")) return first_of_each() != 19 || ending()[one] != 'h';
+    if (IS("biased")) return from_one(four) != 100;
+    if (IS("far")) return of_year(year) != 9;
+    if (IS("merged")) return whole()[four + 8] != 'l';
+    if (IS("cold")) return mostly(four) != 1304;
+    if (IS("unprobed")) return tiny() != 3;
+    if (IS("thread")) return per_thread[one] != 6;
+    return early != 77;
+}
+"#;
+
+#[test]
+fn in_c_however_it_is_compiled() {
+    let edits = [
+        ("biased", "30, 40", "30, 41"),
+        ("far", "8, 9}", "8, 10}"),
+        ("merged", "over the hill", "over the hilL"),
+        ("cold", "+ 1000", "+ 1001"),
+        ("unprobed", "$3,", "$4,"),
+        ("thread", "{5, 6}", "{5, 7}"),
+        ("constructor", "early = 77", "early = 78"),
+    ];
+    let cases: Vec<_> = edits.iter().map(|edit| edit.0).chain(["others"]).collect();
+    for flags in ["-O0", "-O2", "-O2 -fno-pie -no-pie", "-O2 -static", "-O1 -s", "-O2 -Wl,-z,noseparate-code"] {
+        let project = Project::c(&format!("{C}{TABLES}"), flags, &cases);
+        project.ok("run");
+        assert_eq!(project.selected(), NONE, "{flags}");
+        for (test, old, new) in edits {
+            project.edit("main.c", old, new);
+            assert!(project.selected().contains(&test.to_owned()), "{test} was missed with {flags}");
+            project.shell(&format!("out/main {test}")).exits(1);
+            project.edit("main.c", new, old);
+        }
+    }
+}
+
+#[test]
+fn a_separate_debug_file_gives_a_stripped_program_its_methods() {
+    let split = "&& objcopy --only-keep-debug out/main out/main.debug && strip out/main && objcopy --add-gnu-debuglink=out/main.debug out/main";
+    let project = Project::c(&format!("{C}{TABLES}"), split, &["cold", "others"]);
+    project.ok("run");
+    project.edit("main.c", "n + 300", "n + 301");
+    assert_eq!(project.selected(), ["cold"]);
+    project.ok("why cold").says("rare (main.c:");
+}
+
+#[test]
+fn a_library_counts_by_method_and_by_who_supplies_a_symbol() {
+    let main = "int linked(void); int main(int c, char **argv) {
+        if (IS(\"linked\")) return linked() != 1;
+        return ((int (*)(void))dlsym(dlopen(\"out/libopened.so\", RTLD_NOW), argv[1]))() != 2; }";
+    let project = Project::c(&format!("{C}{main}"), "", &["linked", "left", "right"]);
+    project.write("linked.c", "int base(void) { return 1; } int linked(void) { return base(); }");
+    project.write("opened.c", "int left(void) { return 2; } int right(void) { return 1 + 1; }");
+    let build = "mkdir -p out; for l in linked opened; do cc -g -shared -fPIC $l.c -o out/lib$l.so; done; cc -w main.c -o out/main -Lout -llinked -Wl,-rpath,$PWD/out #";
+    project.edit("testimpact.toml", "command = '", &format!("command = '{build}"));
+    project.ok("run");
+    project.edit("opened.c", "1 + 1", "3");
+    assert_eq!(project.selected(), ["right"]);
+    project.edit("opened.c", "3", "1 + 1");
+    project.edit("main.c", "int linked(void);", "int linked(void); int base(void) { return 9; }");
+    assert!(project.selected().contains(&"linked".to_owned()));
+    project.shell("out/main linked").exits(1);
+}

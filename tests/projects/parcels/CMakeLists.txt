@@ -1,0 +1,12 @@
+cmake_minimum_required(VERSION 3.20)
+project(parcels CXX)
+set(CMAKE_CXX_STANDARD 17)
+find_package(GTest REQUIRED)
+enable_testing()
+
+add_library(rates SHARED src/rates.cpp)
+add_library(unused STATIC src/unused.cpp)
+add_executable(google tests/rates.cpp tests/sizes.cpp)
+target_link_libraries(google rates GTest::gtest_main)
+add_test(NAME google COMMAND google)
+set_tests_properties(google PROPERTIES LABELS unit)
