@@ -78,10 +78,18 @@ pub fn keep_if_clean(workspace: &Workspace, current: &Current, catalog: &Catalog
             .commit_builds(commit, &workspace.configuration)
             .any(|build| build.content == content && build.scope == scope)
     };
-    if let Some(commit) = git.head().ok().filter(|commit| !is_stored(commit)).and_then(|_| git.clean_head()) {
+    let Some(commit) = git.head().ok().filter(|commit| !is_stored(commit)) else { return Ok(()) };
+    // Asking git is slow in a large tree, so each pair of commit and build is looked at once.
+    let (note, pair) = (current.inputs.modules.cache.join("last-dirty"), format!("{commit} {content} {scope}"));
+    if std::fs::read_to_string(&note).is_ok_and(|noted| noted == pair) {
+        return Ok(());
+    }
+    if git.clean_head().as_ref() != Some(&commit) {
+        std::fs::write(note, pair)?;
+    } else {
         let build = of_project(current, git.tracked(), header(workspace, None, Some(commit), true));
         if build.header.clean {
-            workspace.store.add_build(&build)?;
+            workspace.store.add_build(&build.without_foreign_names())?;
         }
     }
     Ok(())

@@ -43,9 +43,12 @@ impl Filters {
                 // Each test has its own process, whose output is kept.
                 "--nocapture" | "--no-capture" | "--show-output" => {}
                 "--test-threads" => {
-                    return Err(
-                        Usage("each test has a process of its own; use -j to say how many run at once".into()).into()
-                    );
+                    let jobs =
+                        value()?.parse().map_err(|_| Usage("`--test-threads` needs a number above zero".into()))?;
+                    std::sync::Arc::make_mut(&mut workspace.settings).jobs = Some(jobs);
+                }
+                "--list" => {
+                    return Err(Usage("`--list` runs no test; `testimpact select --all` lists them".into()).into());
                 }
                 _ if !option.starts_with('-') => filters.wanted.push(argument.clone()),
                 _ => workspace.options.cargo.test_arguments.push(argument.clone()),
@@ -101,7 +104,8 @@ pub fn check_categories(wanted: &[String], names: &BTreeSet<&str>) -> Result<(),
 /// The one test that `text` names. A whole id or name wins over a part of one.
 pub fn find_test<'a>(text: &str, ids: impl IntoIterator<Item = &'a TestId>) -> Result<&'a TestId, Usage> {
     let ids: Vec<_> = ids.into_iter().collect::<BTreeSet<_>>().into_iter().map(|id| (id, id.to_string())).collect();
-    let ways: [&dyn Fn(&TestId, &str) -> bool; 4] = [
+    type Way<'w> = &'w dyn Fn(&TestId, &str) -> bool;
+    let ways: [Way; 4] = [
         &|_, whole| whole == text,
         &|id, _| id.name == text,
         &|id, _| id.name.strip_suffix(text).is_some_and(|before| before.ends_with([':', '.', '/'])),

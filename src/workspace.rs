@@ -156,7 +156,7 @@ impl Workspace {
             // If the folder cannot be made, the cache fails too and only costs time.
             _ = self.store.create();
         }
-        let cache = if apart { build.join(".testimpact-cache") } else { self.store.folder.join("cache") };
+        let cache = if apart { build.join(testimpact_harness::CACHE_FOLDER) } else { self.store.folder.join("cache") };
         Inputs::new(
             Modules::load(modules, roots, cache, &self.settings.not_collected),
             self.settings.clone(),

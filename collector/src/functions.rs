@@ -123,7 +123,7 @@ fn unlinked(inputs: &Inputs) -> BTreeSet<(Place, String)> {
             .map(|part| if *part == "__" { "..".as_ref() } else { *part });
         Some(project.join(source.collect::<PathBuf>().with_extension(""))).filter(|source| source.is_file())
     };
-    let objects = build.join("CMakeCache.txt").exists().then(|| inputs.walk(build, false)).unwrap_or_default();
+    let objects = if build.join("CMakeCache.txt").exists() { inputs.walk(build, false) } else { Vec::new() };
     let defined = objects.iter().filter_map(|object| {
         let file = inputs.roots().place(&source_of(object)?).tidied();
         Some(

@@ -23,6 +23,10 @@ impl Captured {
         self.dropped += excess as u64;
     }
 
+    pub fn head(&self) -> &[u8] {
+        &self.head
+    }
+
     pub fn into_bytes(mut self) -> Vec<u8> {
         if self.dropped > 0 {
             self.head.extend(format!("\n[... {} bytes left out ...]\n", self.dropped).bytes());

@@ -46,6 +46,8 @@ pub struct PathFindings {
     pub inputs: Vec<(Input, Digest)>,
     /// An input that somebody else changed while the test ran.
     pub disturbed: Option<PathBuf>,
+    /// The test changed what it had read, so a second attempt would not start as the first did.
+    pub changed_own_input: bool,
 }
 
 impl PathLog {
@@ -222,7 +224,8 @@ impl PathLog {
         let is_input = |path: &Path| taken.is_empty() || shared_entry(path).is_none_or(|entry| !taken.contains(&entry));
         let parents: FxHashSet<_> = self.touched.iter().filter_map(|path| path.parent()).collect();
 
-        let mut findings = PathFindings { inputs: Vec::with_capacity(self.looks.len()), disturbed: None };
+        let mut findings =
+            PathFindings { inputs: Vec::with_capacity(self.looks.len()), disturbed: None, changed_own_input: false };
         for ((path, view), seen) in self.looks.iter().filter(|((path, _), _)| is_input(path)) {
             let input = Input::Path(roots.place(path), *view);
             let own_doing =
@@ -234,6 +237,8 @@ impl PathLog {
             {
                 findings.disturbed = Some(path.clone());
             }
+            findings.changed_own_input |=
+                self.touched.contains(path) && seen.digest != inputs.observe(path, *view).digest;
             findings.inputs.push((input, seen.digest));
         }
         let ensured = self.ensured.iter().filter(|(path, _)| is_input(path) && !(tolerant && self.own.contains(*path)));

@@ -225,7 +225,8 @@ impl<'a> Run<'a> {
         let properties = &test.suite.properties;
         let output_bytes = if properties.reads_output() { JUDGED_OUTPUT_BYTES } else { OUTPUT_BYTES };
         Limits {
-            timeout: properties.timeout.or(self.options.timeout),
+            timeout: properties.timeout.or(self.options.timeout).or(properties.default_timeout),
+            after_match: properties.after_match.clone(),
             slow_after: self.options.slow_after,
             output_bytes,
         }
@@ -261,7 +262,10 @@ impl<'a> Run<'a> {
             let was_interrupted = ["Interrupted", "EINTR"]
                 .iter()
                 .any(|sign| memchr::memmem::find(&attempt.output, sign.as_bytes()).is_some());
-            if footprint.sensitive || crashed || was_interrupted {
+            // A test that regenerates a stale file and fails would pass the second time, whoever watched.
+            let is_repeatable =
+                !footprint.changed_own_input || matches!(footprint.incomplete, Some(Incomplete::Unobservable(_)));
+            if is_repeatable && (footprint.sensitive || crashed || was_interrupted) {
                 attempt = self.unobserved(index, worker)?;
                 verdict = judge(test, &attempt);
                 if verdict.is_ok() {
@@ -457,6 +461,9 @@ fn judge(test: &Test, attempt: &Attempt) -> Result<(), String> {
     match &attempt.end {
         End::Exited(status) => {
             test.judge(status.code(), &attempt.output).map_err(|cause| cause.unwrap_or_else(|| status.to_string()))
+        }
+        End::NotStarted(_) if !test.suite.folder.is_dir() => {
+            Err(format!("its working folder {} is missing", test.suite.folder.display()))
         }
         End::NotStarted(error) => Err(format!("cannot start {}: {error}", test.launch().get_program().display())),
         End::TimedOut => Err("it reached its time limit".into()),

@@ -30,8 +30,12 @@ pub fn self_test() -> Result<(), String> {
     let mut session = Session::new(&observer, Scratch::default(), SpareMaps::default());
     let mut command = Command::new(program);
     command.arg("--version");
-    let limits =
-        Limits { timeout: Some(Duration::from_secs(20)), slow_after: Duration::from_secs(60), output_bytes: 4096 };
+    let limits = Limits {
+        timeout: Some(Duration::from_secs(20)),
+        after_match: None,
+        slow_after: Duration::from_secs(60),
+        output_bytes: 4096,
+    };
     let attempt = worker.run(command, Some(&mut session), &limits, &mut drop).map_err(broken)?;
     let methods = session.take_methods();
     let footprint = session.footprint(methods, &Environment::new());

@@ -7,7 +7,7 @@ use crate::services::{self, Endpoints};
 use crate::stamp::FileStamp;
 use crate::variables;
 use roaring::RoaringBitmap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
@@ -18,7 +18,7 @@ use testimpact_harness::{Environment, Framework};
 use testimpact_schemas::impact::Incomplete;
 use testimpact_schemas::input::{Claim, Input, View};
 use testimpact_schemas::manifest::Positions;
-use testimpact_schemas::{Digest, Root};
+use testimpact_schemas::{Digest, ModuleKey, Root};
 use testimpact_trace::{Access, Diversion, Endpoint, Event, Group, Listener, LoadBias, Mapping, Notification};
 use testimpact_trace::{RemoteAddress, SharedCode, SharedMap, Task};
 
@@ -35,6 +35,7 @@ pub struct Footprint {
     pub incomplete: Option<Incomplete>,
     /// Whether our watching could have made it fail.
     pub sensitive: bool,
+    pub changed_own_input: bool,
     /// What it talked to outside itself, before any role has answered for that.
     pub contacted: Vec<Endpoint>,
     pub written: Vec<PathBuf>,
@@ -113,6 +114,8 @@ pub struct Session<'a> {
     reads_any_variable: bool,
     has_leak_checker: bool,
     attaches_tracer: bool,
+    /// Modules whose metadata it asked for by path. Mostly that is only to see that they are there.
+    looked_for: FxHashSet<ModuleKey>,
     ran_foreign_program: bool,
     sensitive: bool,
     incomplete: Option<Incomplete>,
@@ -137,6 +140,7 @@ impl<'a> Session<'a> {
             reads_any_variable: false,
             has_leak_checker: false,
             attaches_tracer: false,
+            looked_for: FxHashSet::default(),
             ran_foreign_program: false,
             sensitive: false,
             incomplete: None,
@@ -264,6 +268,8 @@ impl<'a> Session<'a> {
                     if view == View::Content {
                         self.module_use(&module).opened += 1;
                         view = View::Program;
+                    } else {
+                        self.looked_for.insert(module.key.clone());
                     }
                     if module.has_hashed_name && path == module.path && self.modules.contains_key(&module.stamp) {
                         return;
@@ -475,8 +481,12 @@ impl<'a> Session<'a> {
             contacted: self.endpoints.outside().cloned().collect(),
             written: self.paths.touched().cloned().collect(),
             disturbed: paths.disturbed,
+            changed_own_input: paths.changed_own_input,
         };
         let mut others = vec![Input::PathShape, Input::Variable(variables::LOADER.into())];
+        if did(|it| it.asked_file_size) {
+            others.extend(self.looked_for.iter().cloned().map(Input::WholeModule));
+        }
         // A panic's backtrace reads each module, but shows only names and positions.
         let reads_are_harmless = did(|it| it.printed_panic_backtrace) && !did(|it| it.resolved_backtrace);
         for used in self.modules.values() {
@@ -548,7 +558,7 @@ impl<'a> Session<'a> {
         let by_harness: u32 = harnesses.map(|used| used.started).sum();
         let by_harness_alone = counts.get(std::ffi::OsStr::new(TERMINAL[0])).is_some_and(|&count| count <= by_harness);
         counts.retain(|name, _| {
-            !variables::never_counts(name) && !(by_harness_alone && TERMINAL.iter().any(|it| name == it))
+            !(variables::never_counts(name) || (by_harness_alone && TERMINAL.iter().any(|it| name == it)))
         });
         Some(counts.into_keys().collect())
     }

@@ -16,15 +16,18 @@ const OF_RUNNERS: [&str; 3] = ["NEXTEST*", "__NEXTEST*", "TESTIMPACT_*"];
 
 /// These differ between terminals, sessions and CI jobs. They count only for a test that asks for one by name.
 #[rustfmt::skip]
-pub const VOLATILE: [&str; 60] = [
+const VOLATILE: &[&str] = &[
     "_", "PWD", "OLDPWD", "SHLVL", "HOSTNAME", "LS_COLORS", "COLUMNS", "LINES", "COLORTERM", "TERM", "TERM_*", "TMUX*",
     "STY", "WINDOW", "WINDOWID", "KITTY_*", "WEZTERM_*", "ALACRITTY_*", "KONSOLE_*", "GNOME_TERMINAL_*", "WT_SESSION",
     "VSCODE_*", "SSH_*", "GPG_TTY", "XDG_SESSION_*", "DBUS_SESSION_BUS_ADDRESS", "INVOCATION_ID", "JOURNAL_STREAM",
     "SYSTEMD_EXEC_PID", "STARSHIP_*", "MAKEFLAGS", "MFLAGS", "MAKELEVEL", "MAKE_TERM*", "CARGO_MAKEFLAGS",
     "RUST_RECURSION_COUNT", "RUSTUP_TOOLCHAIN_SOURCE", "CTEST_*", "DART_TEST_FROM_DART", "DASHBOARD_TEST_FROM_CTEST",
-    "GITHUB_*", "RUNNER_*", "ACTIONS_*", "CI_*", "GITLAB_*", "BUILDKITE_*", "CIRCLE_*", "TRAVIS_*", "DRONE_*",
+    "GITHUB_*", "RUNNER_*", "ACTIONS_*", "GITLAB_*", "BUILDKITE_*", "CIRCLE_*", "TRAVIS_*", "DRONE_*",
     "BITBUCKET_*", "TEAMCITY_*", "JENKINS_*", "HUDSON_*", "BUILD_ID", "BUILD_NUMBER", "BUILD_TAG", "BUILD_URL",
-    "BUILD_BUILD*", "SYSTEM_JOB*", "AGENT_*",
+    "BUILD_BUILD*", "SYSTEM_JOB*", "AGENT_ID", "AGENT_NAME", "AGENT_MACHINENAME", "AGENT_JOB*", "HYPERFINE_*",
+    "CI_JOB_*", "CI_PIPELINE_*", "CI_COMMIT_*", "CI_RUNNER_*", "CI_PROJECT_*", "CI_BUILD*", "CI_MERGE_REQUEST_*",
+    "CI_OPEN_MERGE_REQUESTS", "CI_NODE_*", "CI_CONCURRENT_*", "CI_REGISTRY_*", "CI_DEPENDENCY_PROXY_*", "CI_SERVER_*",
+    "CI_REPOSITORY_URL",
 ];
 
 fn is_listed(name: &OsStr, list: &[&str]) -> bool {
@@ -40,7 +43,7 @@ pub fn never_counts(name: &OsStr) -> bool {
 
 /// The variables that a test depends on if it can have read any of them.
 pub fn all_that_count<'a>(environment: &'a Environment, ignored: &'a Names) -> impl Iterator<Item = &'a OsString> {
-    environment.keys().filter(|name| !never_counts(name) && !is_listed(name, &VOLATILE) && !ignored.matches(name))
+    environment.keys().filter(|name| !never_counts(name) && !is_listed(name, VOLATILE) && !ignored.matches(name))
 }
 
 fn keyed(salt: Salt) -> blake3::Hasher {

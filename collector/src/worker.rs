@@ -12,6 +12,7 @@ use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
+use testimpact_harness::LimitAfterMatch;
 use testimpact_schemas::input::Claim;
 use testimpact_trace::keeper::Keeper;
 use testimpact_trace::{Group, Listener, Report, Spawner, Watch};
@@ -23,6 +24,7 @@ const LINGER: Duration = Duration::from_millis(20);
 
 pub struct Limits {
     pub timeout: Option<Duration>,
+    pub after_match: Option<LimitAfterMatch>,
     pub slow_after: Duration,
     pub output_bytes: usize,
 }
@@ -91,13 +93,14 @@ impl<'a> Worker<'a> {
         let mut pipe = Some(reader);
         let mut output = Captured::new(limits.output_bytes);
         let mut groups = Vec::new();
+        let (mut timeout, mut awaited) = (limits.timeout, limits.after_match.as_ref());
         let mut next_notice = limits.slow_after;
         let mut stopping: Option<(End, Instant)> = None;
         let mut ended: Option<(End, Duration)> = None;
         let left_daemon = loop {
             let elapsed = started.elapsed();
             if stopping.is_none() && !groups.is_empty() {
-                let timed_out = ended.is_none() && limits.timeout.is_some_and(|limit| elapsed >= limit);
+                let timed_out = ended.is_none() && timeout.is_some_and(|limit| elapsed >= limit);
                 if timed_out || (ended.is_none() && self.cancel.is_set()) {
                     groups.iter().for_each(|group: &Group| group.signal(Signal::TERM));
                     stopping = Some((if timed_out { End::TimedOut } else { End::Cancelled }, Instant::now() + GRACE));
@@ -116,7 +119,7 @@ impl<'a> Worker<'a> {
                         notice(Notice::Slow(next_notice));
                         next_notice += limits.slow_after;
                     }
-                    limits.timeout.map_or(next_notice, |limit| limit.min(next_notice)).saturating_sub(elapsed)
+                    timeout.map_or(next_notice, |limit| limit.min(next_notice)).saturating_sub(elapsed)
                 }
             };
             let can_cancel = stopping.is_none() && ended.is_none() && !groups.is_empty();
@@ -137,7 +140,11 @@ impl<'a> Worker<'a> {
                 groups.extend(session.groups.drain(..).inspect(|&group| self.keeper.guard(group)));
             }
             if !printed.is_empty() {
+                let searched = output.head().len();
                 read_some(&mut pipe, &mut self.buffer, &mut output);
+                if let Some(matched) = awaited.take_if(|it| it.starts(output.head(), searched)) {
+                    timeout = Some(started.elapsed() + matched.limit);
+                }
             }
             match (!reported.is_empty()).then(|| spawner.report()).flatten() {
                 Some(Report::Started(task)) if !groups.contains(&Group(task.0)) => {

@@ -1,8 +1,11 @@
 //! The methods that differ between two builds of a module.
 
 use testimpact_schemas::MethodId;
-use testimpact_schemas::manifest::{Manifest, Method, Positions, position};
+use testimpact_schemas::manifest::{Described, Manifest, Method, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason};
+
+const NAMELESS: Described =
+    Described { file: None, line: 0, name: "(methods of a dependency or the standard library)" };
 
 pub struct MethodChange {
     pub id: MethodId,
@@ -20,7 +23,10 @@ pub fn changed_methods(old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<Me
         let labels = std::cell::LazyCell::new(|| manifest.map(|it| it.table.labels_once()).unwrap_or_default());
         let changes = methods.iter().enumerate().filter_map(|(index, method)| {
             let kind = kind(method)?;
-            Some(MethodChange { id: method.id, reason: Reason::method(labels.describe(index)?, Some(kind)) })
+            Some(MethodChange {
+                id: method.id,
+                reason: Reason::method(labels.describe(index).unwrap_or(NAMELESS), Some(kind)),
+            })
         });
         changes.collect::<Vec<_>>()
     };

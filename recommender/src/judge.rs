@@ -163,7 +163,10 @@ impl<'a> Judge<'a> {
         let old_labels = std::cell::LazyCell::new(|| module.table.labels_once());
         for bit in &changes.bits {
             let reason = match position(new, old[bit as usize].id) {
-                Some(index) => labels.describe(index).map(|it| Reason::method(it, Some(ChangeKind::Changed))),
+                Some(index) => labels
+                    .describe(index)
+                    .or_else(|| old_labels.describe(bit as usize))
+                    .map(|it| Reason::method(it, Some(ChangeKind::Changed))),
                 None => old_labels.describe(bit as usize).map(|it| Reason::method(it, Some(ChangeKind::Removed))),
             };
             changes.in_project.extend(reason.as_ref().filter(|reason| reason.is_in_project()).map(|_| bit));

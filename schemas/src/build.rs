@@ -48,6 +48,12 @@ pub struct BuiltModule {
 }
 
 impl Build {
+    /// Most of a build is the names of other people's methods. A test's record has those that it needs.
+    pub fn without_foreign_names(mut self) -> Build {
+        self.modules.values_mut().for_each(|module| module.manifest.table.drop_foreign_names());
+        self
+    }
+
     /// Its tests, and those in `history` that no build lists. Delivered files list none.
     pub fn tests_with<'a>(&'a self, history: &'a History) -> BTreeMap<&'a TestId, TestKind> {
         let unlisted = history.tests.iter().filter(|(id, _)| id.is_external() || self.header.delivered);

@@ -177,7 +177,9 @@ impl TestHistory {
     /// Whether it was reset and has not run since.
     pub fn is_active(&self) -> bool {
         let last_run = self.results.iter().find(|result| result.evidence != Evidence::Earlier);
-        self.reset > last_run.map(|result| result.run)
+        // Nothing but a person runs a manual test again, so one without a record has to stay on their list.
+        let lacks_record = |it: &TestResult| it.kind == TestKind::Manual && it.passed() && it.record().is_none();
+        self.reset > last_run.map(|result| result.run) || last_run.is_some_and(lacks_record)
     }
 
     /// The records that no later failure has voided, newest first.

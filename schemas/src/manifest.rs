@@ -1,7 +1,7 @@
 //! The methods of one build of one module.
 
 use crate::file::Packed;
-use crate::{Digest, Hasher, MethodId, Place};
+use crate::{Digest, Hasher, MethodId, Place, Root};
 use serde::{Deserialize, Serialize};
 
 /// Which source positions a test could have seen. Code is full of them, for panics, and a comment shifts them all.
@@ -21,10 +21,27 @@ impl Positions {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredMethod", into = "StoredMethod")]
 pub struct Method {
     pub id: MethodId,
     /// What the method does, with the positions of each of [`Positions::EACH`].
     pub digests: [Digest; 3],
+}
+
+/// The id and the first digest, then how each further digest differs from the one before, which is mostly not at all.
+#[derive(Serialize, Deserialize)]
+struct StoredMethod([u64; 4]);
+
+impl From<Method> for StoredMethod {
+    fn from(Method { id, digests: [plain, passed, all] }: Method) -> StoredMethod {
+        StoredMethod([id.0, plain.0, plain.0 ^ passed.0, passed.0 ^ all.0])
+    }
+}
+
+impl From<StoredMethod> for Method {
+    fn from(StoredMethod([id, plain, passed, all]): StoredMethod) -> Method {
+        Method { id: MethodId(id), digests: [plain, plain ^ passed, plain ^ passed ^ all].map(Digest) }
+    }
 }
 
 impl Method {
@@ -58,8 +75,9 @@ pub struct Described<'a> {
 }
 
 impl Labels {
+    /// `None` if the name was not kept.
     pub fn describe(&self, index: usize) -> Option<Described<'_>> {
-        let label = self.labels.get(index)?;
+        let label = self.labels.get(index).filter(|label| !label.name.is_empty())?;
         let file = label.file.and_then(|file| self.files.get(file as usize));
         Some(Described { file, line: label.line, name: &label.name })
     }
@@ -85,6 +103,15 @@ impl MethodTable {
     /// The methods, for one pass that should not keep them in memory.
     pub fn methods_once(&self) -> Option<Vec<Method>> {
         self.methods.unpack()
+    }
+
+    pub(crate) fn drop_foreign_names(&mut self) {
+        let Labels { files, mut labels } = self.labels_once();
+        let is_foreign = |label: &&mut Label| {
+            label.file.and_then(|file| files.get(file as usize)).is_some_and(|file| file.root != Root::Project)
+        };
+        labels.iter_mut().filter(is_foreign).for_each(|label| *label = Label::default());
+        self.labels = Packed::compressed(&Labels { files, labels });
     }
 
     /// The labels, for one pass that should not keep them in memory.

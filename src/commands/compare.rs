@@ -13,7 +13,7 @@ use std::rc::Rc;
 use testimpact_harness::BuildOptions;
 use testimpact_recommender::git::{Git, GitError};
 use testimpact_recommender::{Between, Judge, Recommendation, unreached};
-use testimpact_schemas::build::Build;
+use testimpact_schemas::build::{Build, BuildHeader};
 use testimpact_schemas::impact::History;
 use testimpact_schemas::report::{Comparison, Mode, Reason, ReasonKind, Selection, Test};
 use testimpact_schemas::{Configuration, TestId, TestKind};
@@ -128,16 +128,17 @@ fn unnamed(workspace: &Workspace) -> Configuration {
     workspace.project.configuration(&BuildOptions { name: None, ..workspace.options.clone() })
 }
 
-impl Builds<'_> {
+impl<'a> Builds<'a> {
+    fn header(&self, workspace: &Workspace, name: &str) -> Option<&'a BuildHeader> {
+        let own = self
+            .catalog
+            .named_build(name, &workspace.configuration)
+            .filter(|it| it.configuration == workspace.configuration);
+        own.or_else(|| self.catalog.named_build(name, &unnamed(workspace)))
+    }
+
     fn get(&mut self, workspace: &Workspace, side: &Side) -> Result<(Rc<Build>, Option<Rc<Current>>)> {
-        let header = |name| {
-            let own = self
-                .catalog
-                .named_build(name, &workspace.configuration)
-                .filter(|it| it.configuration == workspace.configuration);
-            own.or_else(|| self.catalog.named_build(name, &unnamed(workspace)))
-        };
-        let stored = if let Side::Named(name) = side { header(name) } else { None };
+        let stored = if let Side::Named(name) = side { self.header(workspace, name) } else { None };
         let key = stored.map_or_else(|| format!("{side:?} {}", unnamed(workspace)), |header| header.stamp.to_string());
         if let Some(taken) = self.taken.get(&key) {
             return Ok(taken.clone());
@@ -178,6 +179,19 @@ pub fn compare(workspace: &Workspace, previous: &Side, in_use: &Side, only_one: 
                 "configuration {configuration} is left out, as it needs another build of {previous}; its options bring it in"
             ));
             continue;
+        }
+        let stored_for = |side: &Side| match side {
+            Side::Named(name) => builds.header(&own, name).map(|it| &it.configuration),
+            _ => None,
+        };
+        let fits = |it: &Configuration| *it == own.configuration || *it == unnamed(&own);
+        if let (Some(old), Some(new)) = (stored_for(previous), stored_for(in_use))
+            && old != new
+            && !(fits(old) && fits(new))
+        {
+            ui::warn(format_args!(
+                "for configuration {configuration}, {previous} was stored as {old} and {in_use} as {new}, so their code differs throughout; `build add` both with the same options"
+            ));
         }
         let (new, current) = builds.get(&own, in_use)?;
         let mut recommended = match builds.get(&own, previous) {

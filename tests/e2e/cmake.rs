@@ -82,6 +82,9 @@ fn properties_give_ctests_verdicts() {
         ("skip_pattern", "echo later && false", "SKIP_REGULAR_EXPRESSION later"),
         ("skip_code", "exit 77", "SKIP_RETURN_CODE 77"),
         ("slow", "sleep 30", "TIMEOUT 1"),
+        ("slow_after_match", "echo go && sleep 3", "TIMEOUT_AFTER_MATCH \"0.2;go\""),
+        ("line_ends", r"printf 'a\r\nb'", r#"PASS_REGULAR_EXPRESSION "^a\nb\n$""#),
+        ("ctests_own_variable", "test $CTEST_INTERACTIVE_DEBUG_MODE = 1", "LABELS any"),
         ("disabled", "false", "DISABLED ON"),
         ("needs_file", "true", "REQUIRED_FILES nowhere"),
         ("lock_a", "flock -n ../seed sleep 0.2", "RESOURCE_LOCK folder"),
@@ -123,7 +126,7 @@ fn properties_give_ctests_verdicts() {
         .collect();
     theirs.sort_unstable();
     assert_eq!(ours, theirs);
-    assert_eq!(ours.len(), 7);
+    assert_eq!(ours.len(), 8);
     assert_eq!(project.selected(), ours);
 
     project.write("seed", "two");
@@ -143,4 +146,12 @@ fn leak_checking_still_works() {
     );
     project.call("run").exits(1).says("LeakSanitizer: detected memory leaks").says("1 passed, 1 failed");
     assert_eq!(project.selected(), ["leaks"]);
+}
+
+#[test]
+fn the_projects_time_limit_holds() {
+    let lists = "cmake_minimum_required(VERSION 3.20)\nproject(p NONE)\nset(DART_TESTING_TIMEOUT 1 CACHE STRING \"\")
+        include(CTest)\nadd_test(NAME slow COMMAND sleep 30)";
+    has("CMake", "command -v ctest")
+        .then(|| Project::new(&[("CMakeLists.txt", lists)]).call("run").exits(1).says("time limit"));
 }

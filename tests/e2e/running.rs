@@ -134,3 +134,38 @@ fn configurations_and_categories() {
     assert_eq!(project.json("status")["categories"]["program"]["passed"], 1);
     project.shell("cargo testimpact run").exits(0).says("Nothing to run");
 }
+
+#[test]
+fn a_test_that_mends_its_own_input_and_fails_has_failed() {
+    let project = Project::rust(
+        r#"#[test] fn fresh() {
+            let made = std::env::temp_dir().join("made");
+            std::fs::write(&made, "new").unwrap();
+            if std::fs::read("kept").unwrap() != b"new" { std::fs::copy(made, "kept").unwrap(); panic!("was stale") }
+        }"#,
+    );
+    project.write("kept", "old");
+    project.call("run --lib -- --test-threads=1").exits(1).says("was stale");
+}
+
+#[test]
+fn a_test_that_weighs_a_program_depends_on_all_of_it() {
+    let project = Project::rust(
+        "#[test] fn small() { assert!(std::fs::metadata(std::env::current_exe().unwrap()).unwrap().len() > 0) }
+        #[test] fn table() { std::hint::black_box(&[1u8; 1000]); }
+        #[test] fn apart() { assert!(std::env::current_exe().unwrap().exists()) }",
+    );
+    project.ok("run");
+    project.edit("src/lib.rs", "1000", "9000");
+    assert_eq!(listed(&project.json("select --lib")), ["small", "table"]);
+}
+
+#[test]
+fn editing_one_test_of_an_optimised_build_selects_it_alone() {
+    let project = Project::rust(
+        "#[test] fn a() { assert_eq!(std::hint::black_box(1), 1) }\n#[test] fn b() { assert_eq!(std::hint::black_box(22), 22) }",
+    );
+    project.ok("run --lib --release");
+    project.edit("src/lib.rs", "(22), 22", "(23), 23");
+    assert_eq!(listed(&project.json("select --lib --release")), ["b"]);
+}

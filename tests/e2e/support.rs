@@ -277,7 +277,8 @@ pub fn has(what: &str, probe: &str) -> bool {
     assert!(found || std::env::var_os("E2E_NEEDS_ALL_TOOLS").is_none(), "{what} is not installed");
     if !found {
         // Unlike `eprintln!`, this is not captured.
-        writeln!(std::io::stderr(), "left out {}: it needs {what}", std::thread::current().name().unwrap()).unwrap();
+        let notice = format!("left out {}: it needs {what}\n", std::thread::current().name().unwrap());
+        std::io::stderr().write_all(notice.as_bytes()).unwrap();
     }
     found
 }

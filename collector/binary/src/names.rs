@@ -155,6 +155,11 @@ impl Name {
             || self.text.contains("filesystem::create_directories")
     }
 
+    pub fn asks_file_size(&self) -> bool {
+        self.standard_with(&["Metadata::len", "Metadata>::len", "MetadataExt>::size", "MetadataExt>::st_size"])
+            || self.text.contains("filesystem::file_size")
+    }
+
     pub fn runs_test_table(&self) -> bool {
         self.text.starts_with("test::test_main_static")
     }

@@ -31,6 +31,7 @@ pub struct ProbePlan {
     print_panic_backtrace: RoaringBitmap,
     resolve_backtrace: RoaringBitmap,
     ensure_folder: RoaringBitmap,
+    ask_file_size: RoaringBitmap,
     walk_environment: RoaringBitmap,
     /// The standard library's listing of variables, and its callers other than those that spawn.
     list_variables: (RoaringBitmap, RoaringBitmap),
@@ -43,6 +44,7 @@ pub struct Behaviour {
     pub printed_panic_backtrace: bool,
     pub resolved_backtrace: bool,
     pub ensured_folder: bool,
+    pub asked_file_size: bool,
     pub walked_environment: bool,
 }
 
@@ -64,6 +66,7 @@ impl ProbePlan {
             print_panic_backtrace: named(Name::prints_panic_backtrace),
             resolve_backtrace: named(Name::resolves_own_backtrace),
             ensure_folder: named(Name::ensures_folder),
+            ask_file_size: named(Name::asks_file_size),
             ..ProbePlan::default()
         };
         let referrers = Referrers::new(links, code.functions.len());
@@ -191,6 +194,7 @@ impl ProbePlan {
             printed_panic_backtrace: ran(&self.print_panic_backtrace),
             resolved_backtrace: ran(&self.resolve_backtrace),
             ensured_folder: ran(&self.ensure_folder),
+            asked_file_size: ran(&self.ask_file_size),
             walked_environment: ran(&self.walk_environment)
                 || (ran(&self.list_variables.0) && ran(&self.list_variables.1)),
         }

@@ -1,7 +1,7 @@
 //! CMake builds, and CTest's description of their tests. See "Show as JSON Object Model" in ctest(1).
 
 use crate::project::{BuildOptions, Built, Project, own_environment, run_step};
-use crate::properties::{Properties, cmake_regex};
+use crate::properties::{LimitAfterMatch, Properties, cmake_regex};
 use crate::suite::{Environment, Split, Suite};
 use crate::{HarnessError, scan};
 use serde::Deserialize;
@@ -142,10 +142,13 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
     let modules = scan::named(paths, &[&folder, &project.root]);
 
     let keys: HashMap<_, _> = modules.iter().map(|module| (&module.path, &module.key)).collect();
-    let (environment, mut uses) = (own_environment(), HashMap::<String, u32>::new());
+    let (mut environment, mut uses) = (own_environment(), HashMap::<String, u32>::new());
+    Arc::make_mut(&mut environment).insert("CTEST_INTERACTIVE_DEBUG_MODE".into(), "1".into());
+    let default_timeout = project_timeout(&folder);
     let mut suites = Vec::new();
     for test in &listing.tests {
         let Some(mut suite) = test.suite(&folder, &environment)? else { continue };
+        suite.properties.default_timeout = default_timeout.filter(|_| test.value("TIMEOUT").is_null());
         suite.module = suite.program.canonicalize().ok().and_then(|real| keys.get(&real).map(|&key| key.clone()));
         suite.source_folder = listing.source_folder(test).map_or(project.root.clone(), |it| project.root.join(it));
         if suite.module.is_some() {
@@ -166,6 +169,21 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
         suites.push(suite);
     }
     Ok(Built { roots: project.roots(Some(&folder), None), modules, libraries: Vec::new(), suites, consulted: None })
+}
+
+fn strings(list: &Value) -> Vec<String> {
+    list.as_array().into_iter().flatten().filter_map(|it| Some(it.as_str()?.to_owned())).collect()
+}
+
+/// Zero stands for no limit.
+fn time_limit(seconds: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(seconds).ok().filter(|limit| !limit.is_zero())
+}
+
+/// `DART_TESTING_TIMEOUT`, as `include(CTest)` hands it to CTest.
+fn project_timeout(build: &Path) -> Option<Duration> {
+    let text = std::fs::read_to_string(build.join("DartConfiguration.tcl")).ok()?;
+    time_limit(text.lines().find_map(|line| line.strip_prefix("TimeOut:"))?.trim().parse().ok()?)
 }
 
 #[derive(Deserialize)]
@@ -208,7 +226,7 @@ impl Entry {
     }
 
     fn list(&self, name: &str) -> Vec<String> {
-        self.value(name).as_array().into_iter().flatten().filter_map(|it| Some(it.as_str()?.to_owned())).collect()
+        strings(self.value(name))
     }
 
     /// `None` for a disabled test.
@@ -217,7 +235,9 @@ impl Entry {
             return Ok(None);
         }
         let patterns = |name: &str| {
-            let compiled: Result<_, _> = self.list(name).iter().map(|pattern| cmake_regex(pattern)).collect();
+            let value = self.value(name);
+            let compiled: Result<_, _> =
+                strings(value.get("regex").unwrap_or(value)).iter().map(|pattern| cmake_regex(pattern)).collect();
             compiled.map_err(|error| {
                 HarnessError::Unreadable(format!("the {name} of test {} is not valid: {error}", self.name))
             })
@@ -234,11 +254,12 @@ impl Entry {
             fail_patterns: patterns("FAIL_REGULAR_EXPRESSION")?,
             skip_patterns: patterns("SKIP_REGULAR_EXPRESSION")?,
             skip_code: self.value("SKIP_RETURN_CODE").as_i64().map(|code| code as i32),
-            timeout: self
-                .value("TIMEOUT")
-                .as_f64()
-                .filter(|&it| it > 0.0)
-                .and_then(|it| Duration::try_from_secs_f64(it).ok()),
+            timeout: self.value("TIMEOUT").as_f64().and_then(time_limit),
+            default_timeout: None,
+            after_match: match self.value("TIMEOUT_AFTER_MATCH")["timeout"].as_f64().and_then(time_limit) {
+                Some(limit) => Some(LimitAfterMatch { patterns: patterns("TIMEOUT_AFTER_MATCH")?, limit }),
+                None => None,
+            },
             required_files: self.list("REQUIRED_FILES").iter().map(|file| suite.folder.join(file)).collect(),
             run_serial: self.value("RUN_SERIAL") == true,
             locks: self.list("RESOURCE_LOCK"),

@@ -12,10 +12,13 @@ mod suite;
 
 pub use framework::{Framework, Invocation, Listed};
 pub use project::{BuildOptions, Built, ModuleFile, Project, System};
-pub use properties::Properties;
+pub use properties::{LimitAfterMatch, Properties};
 pub use suite::{Environment, Split, Suite, Test};
 
 use std::path::PathBuf;
+
+/// Where we keep, in the build folder, what can be worked out again from the build.
+pub const CACHE_FOLDER: &str = ".testimpact-cache";
 
 #[derive(Debug, thiserror::Error)]
 pub enum HarnessError {

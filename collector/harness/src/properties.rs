@@ -12,6 +12,9 @@ pub struct Properties {
     pub skip_patterns: Vec<Regex>,
     pub skip_code: Option<i32>,
     pub timeout: Option<Duration>,
+    /// The project's limit, for a test that has none of its own and was given none.
+    pub default_timeout: Option<Duration>,
+    pub after_match: Option<LimitAfterMatch>,
     pub required_files: Vec<PathBuf>,
     pub run_serial: bool,
     pub locks: Vec<String>,
@@ -23,6 +26,21 @@ pub struct Properties {
     pub cleans_up: Vec<String>,
 }
 
+/// `TIMEOUT_AFTER_MATCH`: a new time limit, counted from when the output first matches.
+#[derive(Clone, Debug)]
+pub struct LimitAfterMatch {
+    pub patterns: Vec<Regex>,
+    pub limit: Duration,
+}
+
+impl LimitAfterMatch {
+    /// Whether `output` matches, now that it has grown from `searched` bytes.
+    pub fn starts(&self, output: &[u8], searched: usize) -> bool {
+        const LONGEST_MATCH: usize = 1 << 16;
+        self.patterns.iter().any(|pattern| pattern.is_match_at(output, searched.saturating_sub(LONGEST_MATCH)))
+    }
+}
+
 impl Properties {
     /// All that decides a verdict, as text to digest.
     pub(crate) fn verdict_rules(&self) -> String {
@@ -30,13 +48,23 @@ impl Properties {
             .map(|list| list.iter().map(Regex::as_str).collect::<Vec<_>>());
         format!(
             "{:?}",
-            (self.will_fail, patterns, self.skip_code, self.timeout, &self.required_files, &self.requires, &self.after)
+            (
+                self.will_fail,
+                patterns,
+                self.skip_code,
+                self.timeout.or(self.default_timeout),
+                &self.after_match,
+                &self.required_files,
+                &self.requires,
+                &self.after
+            )
         )
     }
 
     /// Whether the output has a say in the verdict, and so has to be kept whole.
     pub fn reads_output(&self) -> bool {
         !(self.pass_patterns.is_empty() && self.fail_patterns.is_empty() && self.skip_patterns.is_empty())
+            || self.after_match.is_some()
     }
 
     /// Whether a pass can be told from the exit code alone.
@@ -50,13 +78,18 @@ impl Properties {
 
     /// Whether the program's cases can run apart and mean the same.
     pub(crate) fn allows_splitting(&self) -> bool {
-        !self.will_fail && self.pass_patterns.is_empty() && self.sets_up.is_empty() && self.cleans_up.is_empty()
+        !self.will_fail
+            && self.after_match.is_none()
+            && self.pass_patterns.is_empty()
+            && self.sets_up.is_empty()
+            && self.cleans_up.is_empty()
     }
 
     pub(crate) fn judge(&self, code: Option<i32>, output: &[u8]) -> Result<(), Option<String>> {
         // A crash fails whatever the properties say.
         let code = code.ok_or(None)?;
-        let found = |patterns: &[Regex]| patterns.iter().any(|pattern| pattern.is_match(output));
+        let output = if self.reads_output() { as_ctest_keeps(output) } else { Vec::new() };
+        let found = |patterns: &[Regex]| patterns.iter().any(|pattern| pattern.is_match(&output));
         if self.skip_code == Some(code) || found(&self.skip_patterns) {
             return Ok(());
         }
@@ -75,6 +108,13 @@ impl Properties {
             (true, Err(_)) => Ok(()),
         }
     }
+}
+
+/// CTest gathers output by lines, and ends each with a bare line feed.
+fn as_ctest_keeps(output: &[u8]) -> Vec<u8> {
+    let lines = output.split_inclusive(|&byte| byte == b'\n');
+    let bare = lines.map(|line| line.strip_suffix(b"\r\n").or(line.strip_suffix(b"\n")).unwrap_or(line));
+    bare.flat_map(|line| [line, b"\n"]).flatten().copied().collect()
 }
 
 /// Compiles one of CMake's regular expressions, in which a backslash only quotes, braces are ordinary, and a dot

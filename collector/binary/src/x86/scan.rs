@@ -198,6 +198,7 @@ impl<'a> Scanner<'a> {
         let new = (self.scan.references.len() > first_new).then(|| self.scan.references.len() - 1);
         match instruction.mnemonic() {
             Mnemonic::Call => self.call(instruction, new),
+            Mnemonic::Jmp if new.is_some() => self.note_callee(instruction, new),
             Mnemonic::Cmp | Mnemonic::Test => {}
             Mnemonic::Push if instruction.op0_register() == Register::R14 => self.looks_optimised(),
             Mnemonic::Push => {}
@@ -356,12 +357,16 @@ impl<'a> Scanner<'a> {
         reference.bound = reference.bound.max(self.last_bound);
     }
 
-    fn call(&mut self, instruction: &Instruction, operand: Option<usize>) {
+    fn note_callee(&mut self, instruction: &Instruction, operand: Option<usize>) {
         let callee =
             operand.or(self.held.get(instruction.op0_register())).map(|index| self.scan.references[index].target);
         for reference in &mut self.scan.references[self.block_start..] {
             reference.callee = callee;
         }
+    }
+
+    fn call(&mut self, instruction: &Instruction, operand: Option<usize>) {
+        self.note_callee(instruction, operand);
         for register in [Register::RAX, Register::RCX, Register::RDX, Register::RSI, Register::RDI] {
             self.held.set(register, None);
         }

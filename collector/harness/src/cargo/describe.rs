@@ -6,11 +6,12 @@ use crate::HarnessError;
 use crate::project::{Built, ModuleFile, Project};
 use crate::suite::{Environment, Split, Suite};
 use serde::Deserialize;
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use testimpact_schemas::{Digest, ModuleKey, Roots, TestId, TestKind, file};
+use testimpact_schemas::{Digest, Hasher, ModuleKey, Root, Roots, TestId, TestKind, file};
 
 #[derive(Deserialize)]
 struct Artifact {
@@ -80,7 +81,7 @@ impl Artifact {
 pub(super) struct Description {
     artifacts: Vec<Artifact>,
     script_outputs: Vec<Vec<u8>>,
-    reports: Vec<Report>,
+    pub reports: Vec<Report>,
 }
 
 impl Description {
@@ -106,6 +107,34 @@ impl Description {
         // Cargo reports artifacts as they finish.
         description.artifacts.sort_by(|a, b| (&a.package_id, &a.filenames).cmp(&(&b.package_id, &b.filenames)));
         Ok(description)
+    }
+
+    /// The manifests and Cargo's settings, which say what a test is started with.
+    pub fn settings_files(&self, project: &Project) -> BTreeSet<PathBuf> {
+        let cargo_home = project.roots(None, None).folder(Root::CargoHome).to_owned();
+        let folders = project.folder.ancestors().map(|folder| folder.join(".cargo")).chain([cargo_home.clone()]);
+        let manifests = self
+            .artifacts
+            .iter()
+            .map(|artifact| artifact.manifest_path.clone())
+            .filter(|path| !path.starts_with(&cargo_home));
+        folders
+            .flat_map(|folder| ["config", "config.toml"].map(|name| folder.join(name)))
+            .chain(manifests)
+            .chain([project.root.join("Cargo.toml")])
+            .collect()
+    }
+
+    /// A digest of all that the stand-in's reports follow from, besides the call itself.
+    pub fn digest(&self, project: &Project) -> Digest {
+        let mut digest = Hasher::default();
+        for path in self.settings_files(project) {
+            digest.bytes(std::fs::read(path).unwrap_or_default());
+        }
+        for artifact in &self.artifacts {
+            artifact.filenames.iter().for_each(|path| _ = digest.bytes(path.as_os_str().as_encoded_bytes()));
+        }
+        digest.digest(Digest::unordered(self.script_outputs.iter().map(Digest::of))).finish()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -3,6 +3,7 @@
 mod consulted;
 mod describe;
 pub mod outline;
+mod remembered;
 pub mod shim;
 mod sources;
 
@@ -110,6 +111,14 @@ struct Configured {
 }
 
 impl Configured {
+    fn build_folder(&self, project: &Project, options: &Options) -> PathBuf {
+        options
+            .target_dir
+            .as_ref()
+            .or(self.target_dir.as_ref())
+            .map_or(project.root.join("target"), |folder| project.folder.join(folder))
+    }
+
     fn load(project: &Project, options: &Options) -> Result<Configured, cargo_config2::Error> {
         // Naming the host spares a call of rustc. It is the one that we were built for.
         let host = if cfg!(target_env = "musl") { "x86_64-unknown-linux-musl" } else { "x86_64-unknown-linux-gnu" };
@@ -150,6 +159,19 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
         let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
         HarnessError::BuildFailed(format!("{error}{cause}"))
     })?;
+    let memory = remembered::Memory::new(project, options, &configured.build_folder(project, &options.cargo));
+    // A value given with --config can be a secret, and --doc cannot go with --no-run.
+    let can_remember =
+        !options.cargo.arguments.iter().any(|argument| argument == "--doc" || argument.starts_with("--config"));
+    if let Some(remembered) = memory.recall() {
+        let mut command = options.cargo.command("test", project, options.colour);
+        command.arg("--no-run").args(&options.cargo.arguments);
+        let mut description = converse(command, options)?;
+        if description.digest(project) == remembered.build {
+            description.reports = remembered.into_reports();
+            return description.into_built(project, &options.cargo, &configured);
+        }
+    }
     // Cargo splits a runner at spaces, and this path has none.
     let own_program = format!("/proc/{}/exe", std::process::id());
     let mut command = options.cargo.command("test", project, options.colour);
@@ -158,7 +180,14 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
     command
         .env("RUSTDOC", &own_program)
         .env(shim::REAL_RUSTDOC, configured.rustdoc.as_deref().unwrap_or("rustdoc".as_ref()));
-    converse(command, options)?.into_built(project, &options.cargo, &configured)
+    let started = std::time::SystemTime::now();
+    let description = converse(command, options)?;
+    // A change since Cargo started may or may not be in the reports.
+    let is_settled = |path: &PathBuf| path.metadata().and_then(|it| it.modified()).map_or(true, |time| time < started);
+    if can_remember && description.settings_files(project).iter().all(is_settled) {
+        memory.keep(description.digest(project), &description.reports);
+    }
+    description.into_built(project, &options.cargo, &configured)
 }
 
 /// Runs Cargo, reading its messages and relaying what it says to people.
@@ -212,12 +241,8 @@ pub fn has_unbuilt_programs<'a>(modules: impl Iterator<Item = &'a ModuleKey>) ->
 }
 
 pub(crate) fn usual_build_folder(project: &Project, options: &Options) -> PathBuf {
-    let configured = || Configured::load(project, options).ok()?.target_dir;
-    options
-        .target_dir
-        .clone()
-        .or_else(configured)
-        .map_or(project.root.join("target"), |folder| project.folder.join(folder))
+    Configured::load(project, options)
+        .map_or(project.root.join("target"), |configured| configured.build_folder(project, options))
 }
 
 /// The key that Cargo's messages would give the file at `path` in the build folder, if its path alone tells.

@@ -15,7 +15,7 @@ pub(super) const RUNNER: &str = "__describe";
 /// Starts a line of Cargo's output that gives the length of the report after it.
 pub(super) const HEADER: &str = "testimpact-report ";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Report {
     pub arguments: Vec<OsString>,
     pub folder: PathBuf,
