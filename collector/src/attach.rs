@@ -22,6 +22,9 @@ use testimpact_trace::{Access, Event, Listener, Notification, Task};
 /// The kernel gives an id out again only after all the others, which takes far longer than this.
 const ID_LIFE: Duration = Duration::from_millis(250);
 
+/// nextest lacks these, or spells them otherwise. A test that did not ask for one is recorded with Cargo's value.
+const SPELT_APART: [&str; 3] = ["CARGO_MANIFEST_PATH", "CARGO_PKG_README", "CARGO_PKG_RUST_VERSION"];
+
 /// The tests of one suite, with its cases by name.
 struct Candidates {
     tests: Vec<Test>,
@@ -200,9 +203,12 @@ impl<'a> Attachment<'a> {
     }
 
     fn conclude(&mut self, root: Task, code: Option<i32>) {
-        let Some(Running { tests, mut session, environment, started, open }) = self.running.remove(&root) else {
+        let Some(Running { tests, mut session, mut environment, started, open }) = self.running.remove(&root) else {
             return;
         };
+        for name in SPELT_APART.map(std::ffi::OsStr::new).into_iter().filter(|name| !session.may_have_asked_for(name)) {
+            environment.extend(tests[0].suite.environment.get(name).map(|value| (name.to_owned(), value.clone())));
+        }
         let methods = session.take_methods();
         let mut footprint = session.footprint(methods, &environment);
         open.into_iter().for_each(|open| _ = self.roles.close(open, self.observer.inputs, &mut footprint));

@@ -545,6 +545,10 @@ impl<'a> Session<'a> {
         self.paths.forget_looks()
     }
 
+    pub fn may_have_asked_for(&self, variable: &std::ffi::OsStr) -> bool {
+        self.variables_read().is_none_or(|names| names.iter().any(|name| name == variable))
+    }
+
     /// The names that `getenv` was asked for, unless a log overflowed.
     fn variables_read(&self) -> Option<Vec<OsString>> {
         let mut counts = BTreeMap::<OsString, u32>::new();

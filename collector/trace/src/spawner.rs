@@ -28,7 +28,13 @@ pub struct Spawner {
 impl Spawner {
     /// A spawner whose processes wait for the listener at each call that `watch` covers.
     pub fn filtered(watch: Watch) -> io::Result<(Spawner, Listener)> {
-        Spawner::start(move || filter::install(watch).map(Listener::new))
+        let serves_one_test = matches!(watch, Watch::Inputs);
+        let started = Spawner::start(move || filter::install(watch).map(Listener::new));
+        started.inspect(|(_, listener)| {
+            if serves_one_test {
+                listener.share_processor()
+            }
+        })
     }
 
     pub fn unfiltered() -> io::Result<Spawner> {

@@ -1,0 +1,5 @@
+#![no_main]
+
+use testimpact_schemas::settings::Settings;
+
+libfuzzer_sys::fuzz_target!(|text: &str| _ = Settings::parse(text));
