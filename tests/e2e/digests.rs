@@ -152,3 +152,19 @@ fn a_library_counts_by_method_and_by_who_supplies_a_symbol() {
     assert!(project.selected().contains(&"linked".to_owned()));
     project.shell("out/main linked").exits(1);
 }
+
+#[test]
+fn a_position_for_a_function_that_tracks_its_caller_counts_only_if_it_is_read() {
+    let project = Project::rust(
+        r#"#[track_caller] fn line(wanted: bool) -> u32 { if wanted { std::panic::Location::caller().line() } else { 0 } }
+        struct Lookalike { _file: &'static str, line: u32, _column: u32 }
+        fn own_line(it: &Lookalike) -> u32 { it.line }
+        #[test] fn reads() { std::hint::black_box(line(true)); }
+        #[test] fn ignores() { std::hint::black_box(line(false)); }
+        #[test] fn own_data() { std::hint::black_box(own_line(&Lookalike { _file: file!(), line: line!(), _column: 1 })); }
+        #[test] fn unwraps() { std::hint::black_box(Some(1)).unwrap(); }"#,
+    );
+    project.ok("run");
+    project.edit("src/lib.rs", "#[track_caller]", "// One.\n#[track_caller]");
+    assert_eq!(listed(&project.json("select --lib")), ["own_data", "reads"]);
+}

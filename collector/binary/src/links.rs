@@ -8,7 +8,7 @@ use crate::graph::{Edge, Node, NodeIndex};
 use crate::names::{Name, is_environ};
 use crate::x86::scan::{Reference, Scan, Usage};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 use std::ops::Range;
 use testimpact_schemas::manifest::Positions;
@@ -57,6 +57,8 @@ struct Linker<'a> {
     sees_panics: bool,
     /// Whether this toolchain ends a `Location`'s file name with a NUL, which tells it from the user's own data.
     locations_end_in_nul: bool,
+    /// The ends of the file names in `Location`s that go to the standard library. The user's own strings lie elsewhere.
+    location_files: FxHashSet<Address>,
 }
 
 impl Links {
@@ -123,12 +125,18 @@ impl<'a> Linker<'a> {
             spans,
             sees_panics: code.functions.iter().any(|function| function.name.starts_panic()),
             locations_end_in_nul: false,
+            location_files: FxHashSet::default(),
         };
         let certain = scans().flat_map(|scan| &scan.references).find_map(|reference| {
             linker.callee_name(reference).filter(|callee| callee.text == "core::panicking::panic_fmt")?;
             extents.location_file(reference.target)
         });
         linker.locations_end_in_nul = certain.is_none_or(|end| elf.bytes_at(end).first() == Some(&0));
+        let to_standard = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
+            let end = extents.location_file(reference.target)?;
+            linker.callee_name(reference)?.is_standard().then_some(end)
+        });
+        linker.location_files = to_standard.collect();
         linker.blank_addresses();
         linker
     }
@@ -286,13 +294,34 @@ impl<'a> Linker<'a> {
 
     /// For a reference to a `Location` that cannot be read without our noticing, what a test has to see for it to count.
     /// Optimised code reads one without a call, so there it must go straight to a panic. Unoptimised code calls a
-    /// method of `Location`. Any other function than the standard library's may be taking the user's own data.
+    /// method of `Location`. Any other function than the standard library's may be taking the user's own data, unless
+    /// the file's name is the compiler's own copy.
     fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
         let callee = self.callee_name(reference).filter(|_| self.sees_panics)?;
         let file_end = self.extents.location_file(reference.target)?;
         let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
-        let is_passed = function.origin != Origin::Folded && callee.is_standard() && made_by_compiler;
+        let tracks_caller = || self.location_files.contains(&file_end) && self.stays_unoptimised(reference);
+        let is_passed =
+            function.origin != Origin::Folded && made_by_compiler && (callee.is_standard() || tracks_caller());
         if callee.only_panics() { Some(Positions::All) } else { is_passed.then_some(Positions::Passed) }
+    }
+
+    /// Whether all that the callee can hand a `Location` on to is unoptimised too, or the standard library's.
+    fn stays_unoptimised(&self, reference: &Reference) -> bool {
+        const MOST_FUNCTIONS: usize = 32;
+        let mut found = Vec::from_iter(reference.callee.and_then(|callee| self.code.callee(self.elf, callee)));
+        for next in 0..MOST_FUNCTIONS {
+            let Some(function) = found.get(next).map(|&index| &self.code[index]) else { return true };
+            if function.origin != Origin::Literal {
+                return false;
+            }
+            for callee in function.scan.references.iter().filter_map(|it| self.code.callee(self.elf, it.target)) {
+                if !self.code[callee].name.is_standard() && !found.contains(&callee) {
+                    found.push(callee);
+                }
+            }
+        }
+        false
     }
 
     fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
