@@ -5,6 +5,7 @@
 use crate::choose::explain;
 use crate::diff::{MethodChange, changed_methods};
 use crate::judge::{EnvironmentId, Judge, Subject, World};
+use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use std::collections::{BTreeMap, BTreeSet};
 use testimpact_schemas::build::Build;
@@ -40,8 +41,8 @@ impl<'a> Between<'a> {
     pub fn new(previous: &'a Build, in_use: &'a Build, settings: &'a Settings) -> Between<'a> {
         let manifest = |build: &'a Build, key: &ModuleKey| build.module(key).map(|module| &module.manifest);
         let keys = in_use.modules.keys().chain(previous.modules.keys().filter(|key| in_use.module(key).is_none()));
-        let mut methods: Vec<_> =
-            keys.flat_map(|key| changed_methods(manifest(previous, key), manifest(in_use, key))).collect();
+        let pairs: Vec<_> = keys.map(|key| (manifest(previous, key), manifest(in_use, key))).collect();
+        let mut methods: Vec<_> = pairs.into_par_iter().flat_map_iter(|(old, new)| changed_methods(old, new)).collect();
         // A function is not new to the project just because one more program links it.
         let mut elsewhere = FxHashSet::default();
         for (build, kind) in [(previous, ChangeKind::Added), (in_use, ChangeKind::Removed)] {
@@ -49,10 +50,10 @@ impl<'a> Between<'a> {
                 methods.iter().filter(|it| it.reason.change == Some(kind)).map(|it| it.id).collect();
             let all = build
                 .modules
-                .values()
+                .par_iter()
                 .filter(|_| !doubtful.is_empty())
-                .flat_map(|it| it.manifest.table.methods_once().unwrap_or_default());
-            elsewhere.extend(all.filter(|method| doubtful.contains(&method.id)).map(|method| (method.id, kind)));
+                .flat_map_iter(|it| it.1.manifest.table.methods_once().unwrap_or_default());
+            elsewhere.par_extend(all.filter(|method| doubtful.contains(&method.id)).map(|method| (method.id, kind)));
         }
         methods.retain(|it| it.reason.change.is_none_or(|kind| !elsewhere.contains(&(it.id, kind))));
 

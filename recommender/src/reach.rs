@@ -70,7 +70,7 @@ pub fn methods_where<'a, T>(
 ) -> Vec<(MethodId, T)> {
     let mut found = Vec::new();
     for manifest in manifests {
-        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.labels_once());
+        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.label_index());
         found.extend(
             methods.iter().enumerate().filter_map(|(index, method)| Some((method.id, pick(labels.describe(index)?)?))),
         );

@@ -2,7 +2,8 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use std::io::{self, Read, Write};
+use std::borrow::Cow;
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::OnceLock;
 use xxhash_rust::xxh3::xxh3_128;
@@ -43,6 +44,10 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Vec<u8> {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FileError> {
     Ok(bincode::serde::decode_from_slice(bytes, layout()).map_err(damaged)?.0)
+}
+
+pub(crate) fn decode_borrowed<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
+    Some(bincode::serde::borrow_decode_from_slice(bytes, layout()).ok()?.0)
 }
 
 pub fn seal<T: Stored>(value: &T) -> Vec<u8> {
@@ -140,12 +145,17 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
 
     /// Decodes without keeping the result. `None` if the bytes are not a `T`.
     pub fn unpack(&self) -> Option<T> {
+        decode(&self.encoded()?).ok()
+    }
+
+    pub(crate) fn encoded(&self) -> Option<Cow<'_, [u8]>> {
         if !self.compressed {
-            return decode(&self.bytes).ok();
+            return Some(Cow::Borrowed(&self.bytes));
         }
-        let mut bytes = Vec::new();
-        zstd::Decoder::with_buffer(&self.bytes[..]).ok()?.take(SIZE_LIMIT as u64).read_to_end(&mut bytes).ok()?;
-        decode(&bytes).ok()
+        let stated = zstd::zstd_safe::get_frame_content_size(&self.bytes).ok()??;
+        zstd::bulk::decompress(&self.bytes, usize::try_from(stated).ok().filter(|&it| it <= SIZE_LIMIT)?)
+            .ok()
+            .map(Cow::Owned)
     }
 
     pub fn get(&self) -> Option<&T> {

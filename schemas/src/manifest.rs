@@ -1,8 +1,9 @@
 //! The methods of one build of one module.
 
-use crate::file::Packed;
+use crate::file::{Packed, decode_borrowed};
 use crate::{Digest, Hasher, MethodId, Place, Root};
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 /// Which source positions a test could have seen. Code is full of them, for panics, and a comment shifts them all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -74,12 +75,31 @@ pub struct Described<'a> {
     pub name: &'a str,
 }
 
-impl Labels {
+/// [`Labels`] for looking up. The names stay where they were unpacked, as few of them are ever wanted.
+#[derive(Default)]
+pub struct LabelIndex {
+    encoded: Vec<u8>,
+    files: Vec<Place>,
+    labels: Vec<(Range<usize>, Option<u32>, u32)>,
+}
+
+impl LabelIndex {
+    fn new(encoded: Vec<u8>) -> Option<LabelIndex> {
+        type BorrowedLabel<'a> = (&'a [u8], Option<u32>, u32);
+        let (files, labels): (Vec<Place>, Vec<BorrowedLabel>) = decode_borrowed(&encoded)?;
+        let locate = |(name, file, line): BorrowedLabel| {
+            let start = name.as_ptr().addr() - encoded.as_ptr().addr();
+            (start..start + name.len(), file, line)
+        };
+        let labels = labels.into_iter().map(locate).collect();
+        Some(LabelIndex { encoded, files, labels })
+    }
+
     /// `None` if the name was not kept.
     pub fn describe(&self, index: usize) -> Option<Described<'_>> {
-        let label = self.labels.get(index).filter(|label| !label.name.is_empty())?;
-        let file = label.file.and_then(|file| self.files.get(file as usize));
-        Some(Described { file, line: label.line, name: &label.name })
+        let (name, file, line) = self.labels.get(index).filter(|label| !label.0.is_empty())?.clone();
+        let file = file.and_then(|file| self.files.get(file as usize));
+        Some(Described { file, line, name: str::from_utf8(&self.encoded[name]).ok()? })
     }
 }
 
@@ -114,6 +134,10 @@ impl MethodTable {
         self.labels = Packed::compressed(&Labels { files, labels });
     }
 
+    pub fn label_index(&self) -> LabelIndex {
+        self.labels.encoded().and_then(|encoded| LabelIndex::new(encoded.into_owned())).unwrap_or_default()
+    }
+
     /// The labels, for one pass that should not keep them in memory.
     pub fn labels_once(&self) -> Labels {
         self.labels.unpack().unwrap_or_default()
@@ -141,5 +165,32 @@ impl Manifest {
 
 /// The index of `id` in methods that are sorted by id.
 pub fn position(methods: &[Method], id: MethodId) -> Option<usize> {
-    methods.binary_search_by_key(&id, |method| method.id).ok()
+    // Ids are hashes, so their value says nearly where they are.
+    let share = |amount: u64| ((u128::from(amount) * methods.len() as u128) >> 64) as usize;
+    let first = share(id.0);
+    let found = methods.get(first)?.id.0;
+    let guess = if found < id.0 { first + share(id.0 - found) } else { first.saturating_sub(share(found - id.0)) };
+    let search = |range: Range<usize>| {
+        Some(range.start + methods.get(range)?.binary_search_by_key(&id, |method| method.id).ok()?)
+    };
+    search(guess.saturating_sub(16)..methods.len().min(guess + 16)).or_else(|| search(0..methods.len()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn ids_are_found_however_they_are_spread(ids in prop::collection::btree_set(any::<u64>(), 0..200), shift in 0..64u32, other: u64) {
+            let mut ids: Vec<_> = ids.into_iter().map(|id| id >> shift).collect();
+            ids.dedup();
+            let methods: Vec<_> = ids.iter().map(|&id| Method { id: MethodId(id), digests: [Digest(0); 3] }).collect();
+            for id in ids.iter().chain([&other, &0, &u64::MAX]) {
+                prop_assert_eq!(position(&methods, MethodId(*id)), ids.iter().position(|it| it == id));
+            }
+        }
+    }
 }
