@@ -57,7 +57,7 @@ fn damage_loses_only_what_the_damaged_file_held() {
     let (project, mut random) = (readers(4), Rng::with_seed(2));
     project.ok("run");
     project.ok("run t1");
-    project.shell("nice -n 19 testimpact run t2").exits(1);
+    project.shell("nice -n 40 testimpact run t2").exits(1);
     project.ok("reset t3");
     project.ok("select");
     project.sh("mkdir ../saved; cp -a .testimpact out/.testimpact-cache ../saved");

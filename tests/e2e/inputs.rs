@@ -234,5 +234,5 @@ fn audit_tells_a_flaky_test_from_a_miss() {
     );
     project.ok("run");
     project.ok("audit").says("0 missed, 0 flaky");
-    project.shell("nice -n 19 testimpact audit").exits(1).says("0 missed, 1 flaky");
+    project.shell("nice -n 40 testimpact audit").exits(1).says("0 missed, 1 flaky");
 }

@@ -56,7 +56,7 @@ fn a_failed_build_loses_nothing() {
 fn a_failure_on_the_same_content_runs_until_it_passes() {
     let project = Project::c(&format!("{C}int main() {{ return nice(0) == 19; }}"), "", &["moody"]);
     project.ok("run");
-    project.shell("nice -n 19 testimpact run --all").exits(1);
+    project.shell("nice -n 40 testimpact run --all").exits(1);
     assert_eq!(project.ran(""), ["moody"]);
     assert_eq!(project.ran(""), NONE);
 }
