@@ -2,4 +2,4 @@
 
 use testimpact_schemas::settings::Settings;
 
-libfuzzer_sys::fuzz_target!(|text: &str| _ = Settings::parse(text));
+libfuzzer_sys::fuzz_target!(|text: &str| drop(Settings::parse(text)));
