@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
 use testimpact_trace::keeper::Keeper;
-use testimpact_trace::{Listener, Notification, Report, Spawner, Task, Watch};
+use testimpact_trace::{Launch, Listener, Notification, Report, Spawner, Task, Watch};
 
 pub trait Attendant {
     /// Has to answer the call.
@@ -49,14 +49,13 @@ impl Foreground {
         self.attend(command, attendant).map_err(|source| CollectorError::Path { action: "run", path, source })
     }
 
-    fn attend(self, command: Command, attendant: &mut dyn Attendant) -> io::Result<ExitStatus> {
+    fn attend(self, mut command: Command, attendant: &mut dyn Attendant) -> io::Result<ExitStatus> {
         let Foreground { spawner, listener, .. } = self;
         let (reader, writer) = UnixStream::pair()?;
         let mut signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGINT, SIGQUIT, SIGTERM, SIGHUP])?;
         let keeper = Keeper::start(None)?;
-        // Whatever outlives the command, or us, still has its calls answered.
-        listener.iter().for_each(|listener| keeper.inherit_listener(listener));
-        spawner.spawn(command)?;
+        command.envs(std::env::vars_os());
+        spawner.spawn(Launch::new(&command)?);
         let mut process = None;
         loop {
             let (other, limit) = attendant.waits_for();
@@ -79,6 +78,8 @@ impl Foreground {
                 }
                 Some(Report::Ended(status)) => {
                     process.into_iter().for_each(|task| keeper.release_process(task));
+                    // Whatever outlives the command still has its calls answered.
+                    listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
                     return status;
                 }
                 None => {}

@@ -329,7 +329,7 @@ impl<'a> Run<'a> {
             command.env("TMPDIR", &temporary);
         }
         [&temporary, &outputs].into_iter().try_for_each(std::fs::create_dir_all)?;
-        let attempt = worker.run(command, session, &self.limits(test), &mut |notice| match notice {
+        let attempt = worker.run(&command, session, &self.limits(test), &mut |notice| match notice {
             Notice::Slow(elapsed) => (self.progress)(Progress::Slow(test, elapsed)),
             Notice::Claimed(claim) => {
                 let mut state = self.state();

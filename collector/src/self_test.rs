@@ -29,14 +29,14 @@ pub fn self_test() -> Result<(), String> {
     let observer = Observer::new(&inputs);
     let mut session = Session::new(&observer, Scratch::default(), SpareMaps::default());
     let mut command = Command::new(program);
-    command.arg("--version");
+    command.arg("--version").envs(std::env::vars_os());
     let limits = Limits {
         timeout: Some(Duration::from_secs(20)),
         after_match: None,
         slow_after: Duration::from_secs(60),
         output_bytes: 4096,
     };
-    let attempt = worker.run(command, Some(&mut session), &limits, &mut drop).map_err(broken)?;
+    let attempt = worker.run(&command, Some(&mut session), &limits, &mut drop).map_err(broken)?;
     let methods = session.take_methods();
     let footprint = session.footprint(methods, &Environment::new());
 

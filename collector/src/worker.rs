@@ -9,13 +9,12 @@ use rustix::event::PollFlags;
 use rustix::process::Signal;
 use std::io::{self, PipeReader};
 use std::os::fd::AsFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant};
 use testimpact_harness::LimitAfterMatch;
 use testimpact_schemas::input::Claim;
 use testimpact_trace::keeper::Keeper;
-use testimpact_trace::{Group, Listener, Report, Spawner, Watch};
+use testimpact_trace::{Group, Launch, Listener, Report, Spawner, Watch};
 
 /// How long a test that is being stopped gets to clean up.
 const GRACE: Duration = Duration::from_millis(700);
@@ -74,7 +73,7 @@ impl<'a> Worker<'a> {
     /// Runs `command` in a process group of its own, observed if there is a `session` and [`Worker::prepare`] succeeded.
     pub fn run(
         &mut self,
-        mut command: Command,
+        command: &Command,
         mut session: Option<&mut Session>,
         limits: &Limits,
         notice: &mut dyn FnMut(Notice),
@@ -86,9 +85,14 @@ impl<'a> Worker<'a> {
         };
         let (reader, writer) = io::pipe()?;
         rustix::fs::fcntl_setfl(&reader, rustix::fs::OFlags::NONBLOCK)?;
-        command.stdin(std::fs::File::open("/dev/null")?).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let started = Instant::now();
-        spawner.spawn(command)?;
+        match Launch::new(command) {
+            Ok(launch) => spawner.spawn(launch.apart(writer.into())?),
+            Err(error) => {
+                let end = End::NotStarted(error);
+                return Ok(Attempt { end, output: Vec::new(), duration: Duration::ZERO, left_daemon: false });
+            }
+        }
 
         let mut pipe = Some(reader);
         let mut output = Captured::new(limits.output_bytes);

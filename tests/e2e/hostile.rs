@@ -133,3 +133,14 @@ fn ctrl_c_keeps_what_finished_and_a_kill_ends_the_tests() {
         assert_eq!(project.selected(), left);
     }
 }
+
+#[test]
+fn killing_collect_ends_all_that_its_command_started() {
+    let project = hostile(&["hangs"]);
+    project.ok("select");
+    let mut collect = project.start("collect -- sh -c 'setsid -w out/main hangs; true'", "log");
+    eventually("the test hangs", || project.root.join("child").exists() && project.read("child").ends_with('\n'));
+    collect.signal(Signal::KILL);
+    collect.wait();
+    eventually("nothing is left", || project.processes().is_empty());
+}

@@ -169,3 +169,17 @@ fn editing_one_test_of_an_optimised_build_selects_it_alone() {
     project.edit("src/lib.rs", "(22), 22", "(23), 23");
     assert_eq!(listed(&project.json("select --lib --release")), ["b"]);
 }
+
+#[test]
+fn starting_a_test_needs_none_of_our_locks() {
+    // Without its per-thread cache and arenas, malloc takes the one lock at every call.
+    let project = Project::rust("#[test] fn one() {} #[test] fn two() {} #[test] fn three() {}")
+        .with("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1");
+    project.write(".cargo/config.toml", "[target.'cfg(unix)']\nrunner = ['wrap', 'without a first line']");
+    project.sh("mkdir ../early ../late; echo 'shift; exec \"$@\"' > ../late/wrap; chmod +x ../late/wrap");
+    let run = r#"PATH="$PWD/../early:$PWD/../late:$PATH" testimpact run"#;
+    project.shell(run).says("3 passed");
+    project.shell(run).says("0 of 3");
+    project.sh("echo 'exit 1' > ../early/wrap; chmod +x ../early/wrap");
+    project.shell(run).exits(1).says("3 failed");
+}

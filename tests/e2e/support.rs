@@ -9,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_testimpact");
+const HUNG: Duration = Duration::from_secs(240);
 pub const NONE: [&str; 0] = [];
 
 pub struct Project {
@@ -26,7 +27,13 @@ pub struct Said {
 
 impl Said {
     pub fn of(command: &mut Command) -> Said {
-        let output = command.output().unwrap();
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let (id, (sender, ended)) = (rustix::process::Pid::from_child(&child), std::sync::mpsc::channel());
+        std::thread::spawn(move || sender.send(child.wait_with_output().unwrap()));
+        let output = ended.recv_timeout(HUNG).unwrap_or_else(|_| {
+            _ = rustix::process::kill_process(id, rustix::process::Signal::KILL);
+            panic!("{command:?} hangs")
+        });
         let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         Said { code: output.status.code().unwrap_or(-1), out, err }
     }
@@ -211,8 +218,17 @@ impl Project {
         )
     }
 
+    /// The processes that were started in this project, and are still alive.
+    pub fn processes(&self) -> Vec<PathBuf> {
+        let mark = format!("TMPDIR={}", self.scratch.path().display());
+        let is_marked = |process: &PathBuf| {
+            String::from_utf8_lossy(&std::fs::read(process.join("environ")).unwrap_or_default()).contains(&mark)
+        };
+        self.files("/proc").into_iter().filter(is_marked).collect()
+    }
+
     pub fn files(&self, folder: &str) -> BTreeSet<PathBuf> {
-        self.root.join(folder).read_dir().into_iter().flatten().map(|entry| entry.unwrap().path()).collect()
+        self.root.join(folder).read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
     }
 }
 

@@ -32,7 +32,7 @@ fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
     sock_filter { jt, jf, ..statement(BPF_JMP | test | BPF_K, k) }
 }
 
-fn program(watch: Watch) -> Vec<sock_filter> {
+pub fn program(watch: Watch) -> Vec<sock_filter> {
     let notify = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_USER_NOTIF);
     let allow = statement(BPF_RET | BPF_K, libc::SECCOMP_RET_ALLOW);
     let argument = |index: u32| load(ARGUMENTS + 8 * index);
@@ -72,9 +72,8 @@ fn program(watch: Watch) -> Vec<sock_filter> {
 }
 
 /// Filters the calling thread and all that it starts, for good. Returns the listener's descriptor.
-pub fn install(watch: Watch) -> io::Result<OwnedFd> {
-    let mut program = program(watch);
-    let header = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+pub fn install(program: &[sock_filter]) -> io::Result<OwnedFd> {
+    let header = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
     let attempt = |flags: libc::c_ulong| {
         // SAFETY: `header` points to `program`, which outlives the call, and the kernel copies it.
         let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &header) };

@@ -22,7 +22,6 @@ const GUARD: i32 = 0;
 const RELEASE: i32 = 1;
 const LISTENER: i32 = 2;
 const PIPE: i32 = 3;
-const BEQUEST: i32 = 4;
 
 pub struct Keeper {
     socket: OwnedFd,
@@ -62,17 +61,13 @@ impl Keeper {
         self.send(RELEASE, -group.0, &[]);
     }
 
+    /// As [`Keeper::guard`], for a process and its descendants.
     pub fn guard_process(&self, process: Task) {
         self.send(GUARD, process.0, &[]);
     }
 
     pub fn release_process(&self, process: Task) {
         self.send(RELEASE, process.0, &[]);
-    }
-
-    /// Has the keeper answer for `listener` once we have ended.
-    pub fn inherit_listener(&self, listener: &Listener) {
-        self.send(BEQUEST, 0, &[listener.as_fd()]);
     }
 
     pub fn adopt_listener(&self, listener: Listener) {
@@ -112,18 +107,21 @@ impl AsFd for Source {
     }
 }
 
-/// What to do when our parent has ended.
-#[derive(Default)]
-struct Will {
-    /// As `kill` takes them: a group's id is negative.
-    kill: HashSet<i32>,
-    listeners: Vec<Source>,
+/// As `kill` takes them: a group's id is negative.
+type Guarded = HashSet<i32>;
+
+fn kill(id: i32) {
+    if id < 0 {
+        return Group(-id).signal(Signal::KILL);
+    }
+    let processes = Task(id).with_descendants().into_iter().filter(|(_, leads)| *leads);
+    processes.for_each(|(process, _)| process.signal(Signal::KILL));
 }
 
 /// The keeper's own main function.
 pub fn serve(scratch_folder: Option<&Path>) -> io::Result<()> {
     let mut sources = vec![Source::Parent(io::stdin().as_fd().try_clone_to_owned()?)];
-    let mut will = Will::default();
+    let mut guarded = Guarded::new();
     let mut scratch = vec![0; 1 << 16];
     while !sources.is_empty() {
         let mut polled: Vec<_> = sources.iter().map(|source| PollFd::new(source, PollFlags::IN)).collect();
@@ -138,12 +136,9 @@ pub fn serve(scratch_folder: Option<&Path>) -> io::Result<()> {
             }
             (Source::Pipe(pipe), _) => rustix::io::read(pipe, &mut scratch[..]) != Ok(0),
             (Source::Parent(socket), _) => {
-                let alive = obey(socket, &mut will, &mut adopted);
+                let alive = obey(socket, &mut guarded, &mut adopted);
                 if !alive {
-                    will.kill.drain().for_each(|id| {
-                        if id < 0 { Group(-id).signal(Signal::KILL) } else { Task(id).signal(Signal::KILL) }
-                    });
-                    adopted.append(&mut will.listeners);
+                    guarded.drain().for_each(kill);
                 }
                 alive
             }
@@ -174,7 +169,7 @@ fn remove_tree(top: &Path) -> io::Result<()> {
 }
 
 /// Handles one message, and says whether more can come.
-fn obey(socket: &OwnedFd, will: &mut Will, adopted: &mut Vec<Source>) -> bool {
+fn obey(socket: &OwnedFd, guarded: &mut Guarded, adopted: &mut Vec<Source>) -> bool {
     let mut message = [[0; 4]; 2];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -187,9 +182,8 @@ fn obey(socket: &OwnedFd, will: &mut Will, adopted: &mut Vec<Source>) -> bool {
         .drain()
         .find_map(|it| if let RecvAncillaryMessage::ScmRights(mut all) = it { all.next() } else { None });
     match message.map(i32::from_ne_bytes) {
-        [GUARD, id] => _ = will.kill.insert(id),
-        [RELEASE, id] => _ = will.kill.remove(&id),
-        [BEQUEST, _] => will.listeners.extend(descriptor.map(|it| Source::Listener(Listener::new(it)))),
+        [GUARD, id] => _ = guarded.insert(id),
+        [RELEASE, id] => _ = guarded.remove(&id),
         [LISTENER, _] => adopted.extend(descriptor.map(|it| Source::Listener(Listener::new(it)))),
         _ => adopted.extend(descriptor.map(Source::Pipe)),
     }

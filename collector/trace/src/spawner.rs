@@ -1,14 +1,15 @@
 //! A thread that starts processes. A filter belongs to the thread that installs it and cannot be removed, so this
-//! thread does nothing else, and another one answers for it.
+//! thread does nothing else, and another one answers for it. It neither allocates nor frees: see [`crate::launch`].
 
 use crate::filter::{self, Watch};
+use crate::launch::{self, Launch, Prepared};
 use crate::listener::Listener;
 use crate::task::Task;
 use rustix::event::{EventfdFlags, eventfd};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::process::{Command, ExitStatus};
-use std::sync::{Arc, mpsc};
+use std::process::ExitStatus;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
 
 pub enum Report {
     Started(Task),
@@ -16,11 +17,50 @@ pub enum Report {
     Ended(io::Result<ExitStatus>),
 }
 
+#[derive(Default)]
+struct Letters {
+    order: Option<Prepared>,
+    /// An order that was carried out, for its sender to free.
+    spent: Option<Prepared>,
+    started: Option<Task>,
+    ended: Option<io::Result<ExitStatus>>,
+    dismissed: bool,
+}
+
+struct Mailbox {
+    letters: Mutex<Letters>,
+    ordered: Condvar,
+    /// Counts the reports.
+    bell: OwnedFd,
+}
+
+impl Mailbox {
+    fn open(&self) -> MutexGuard<'_, Letters> {
+        self.letters.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next_order(&self) -> Option<Prepared> {
+        let letters = self.ordered.wait_while(self.open(), |it| it.order.is_none() && !it.dismissed);
+        letters.unwrap_or_else(PoisonError::into_inner).order.take()
+    }
+
+    fn report(&self, write: impl FnOnce(&mut Letters)) {
+        write(&mut self.open());
+        _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+
+    fn serve(&self) {
+        while let Some(mut order) = self.next_order() {
+            let started = order.start().inspect(|&task| self.report(|it| it.started = Some(task)));
+            let status = started.and_then(launch::wait);
+            self.report(|it| (it.ended, it.spent) = (Some(status), Some(order)));
+        }
+    }
+}
+
 /// Runs one command at a time. It is readable, for `poll`, while it has a [`Report`].
 pub struct Spawner {
-    commands: mpsc::Sender<Command>,
-    reports: mpsc::Receiver<(Report, Option<Command>)>,
-    bell: Arc<OwnedFd>,
+    mailbox: Arc<Mailbox>,
     /// The thread itself, whose own calls are not the test's.
     pub task: Task,
 }
@@ -29,7 +69,8 @@ impl Spawner {
     /// A spawner whose processes wait for the listener at each call that `watch` covers.
     pub fn filtered(watch: Watch) -> io::Result<(Spawner, Listener)> {
         let serves_one_test = matches!(watch, Watch::Inputs);
-        let started = Spawner::start(move || filter::install(watch).map(Listener::new));
+        let program = filter::program(watch);
+        let started = Spawner::start(move || filter::install(&program).map(Listener::new));
         started.inspect(|(_, listener)| {
             if serves_one_test {
                 listener.share_processor()
@@ -41,48 +82,46 @@ impl Spawner {
         Ok(Spawner::start(|| Ok(()))?.0)
     }
 
-    fn start<T: Send + 'static>(prepare: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<(Spawner, T)> {
-        let bell = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?);
-        let (commands, queue) = mpsc::channel::<Command>();
-        let (reporter, reports) = mpsc::sync_channel(2);
-        let (ready, prepared) = mpsc::sync_channel(1);
-        let ring = Arc::clone(&bell);
+    fn start<T: Send + 'static>(prepare: impl Fn() -> io::Result<T> + Send + 'static) -> io::Result<(Spawner, T)> {
+        let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK | EventfdFlags::SEMAPHORE)?;
+        let mailbox = Arc::new(Mailbox { letters: Mutex::default(), ordered: Condvar::new(), bell });
+        let (theirs, (ready, prepared)) = (Arc::clone(&mailbox), mpsc::sync_channel(1));
         std::thread::Builder::new().name("spawner".into()).spawn(move || {
+            launch::block_signals();
             let task = Task(rustix::thread::gettid().as_raw_nonzero().get());
-            let report = |report, command| {
-                _ = reporter.send((report, command));
-                _ = rustix::io::write(&*ring, &1u64.to_ne_bytes());
-            };
-            _ = ready.send(prepare().map(|prepared| (task, prepared)));
-            for mut command in queue {
-                // The command goes back to be dropped. Freeing it here could make malloc open a file while it holds
-                // a lock that the listener's thread needs.
-                match command.spawn() {
-                    Ok(mut child) => {
-                        report(Report::Started(Task(child.id() as i32)), Some(command));
-                        report(Report::Ended(child.wait()), None);
-                    }
-                    Err(error) => report(Report::Ended(Err(error)), Some(command)),
-                }
+            let prepared = prepare();
+            let is_ready = prepared.is_ok();
+            if ready.send(prepared.map(|prepared| (task, prepared))).is_ok() && is_ready {
+                theirs.serve();
             }
         })?;
         let (task, prepared) = prepared.recv().map_err(io::Error::other)??;
-        Ok((Spawner { commands, reports, bell, task }, prepared))
+        Ok((Spawner { mailbox, task }, prepared))
     }
 
     /// Returns at once. The caller must serve the listener until the command has ended.
-    pub fn spawn(&self, command: Command) -> io::Result<()> {
-        self.commands.send(command).map_err(|_| io::Error::other("the spawning thread has ended"))
+    pub fn spawn(&self, launch: Launch) {
+        self.mailbox.open().order = Some(launch.prepare());
+        self.mailbox.ordered.notify_one();
     }
 
     pub fn report(&self) -> Option<Report> {
-        rustix::io::read(&*self.bell, &mut [0; 8]).ok()?;
-        self.reports.try_recv().ok().map(|(report, _command)| report)
+        rustix::io::read(&self.mailbox.bell, &mut [0; 8]).ok()?;
+        let mut letters = self.mailbox.open();
+        letters.spent = None;
+        letters.started.take().map(Report::Started).or_else(|| letters.ended.take().map(Report::Ended))
+    }
+}
+
+impl Drop for Spawner {
+    fn drop(&mut self) {
+        self.mailbox.open().dismissed = true;
+        self.mailbox.ordered.notify_one();
     }
 }
 
 impl AsFd for Spawner {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.mailbox.bell.as_fd()
     }
 }
