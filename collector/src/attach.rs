@@ -6,6 +6,7 @@ use crate::observer::Observer;
 use crate::paths::Scratch;
 use crate::recorder::{Finished, Recorder};
 use crate::roles::{OpenTest, Roles};
+use crate::searches::Searches;
 use crate::session::{Footprint, Session, SpareMaps};
 use crate::stamp::FileStamp;
 use rustc_hash::FxHashMap;
@@ -59,6 +60,8 @@ pub struct Attachment<'a> {
     lineages: FxHashMap<Task, Lineage>,
     /// Everything outside the tests, if somebody wants it.
     outside: Option<Session<'a>>,
+    /// Those of the runner itself, which only have to be quick.
+    searches: Searches,
     results: FxHashMap<TestId, (Finished, Evidence)>,
     pub recorder: Recorder<'a>,
     /// Tests that shared a process with one that failed.
@@ -100,6 +103,7 @@ impl<'a> Attachment<'a> {
             running,
             lineages,
             outside,
+            searches: Searches::default(),
             results,
             recorder,
             undecided,
@@ -277,9 +281,9 @@ impl Attendant for Attachment<'_> {
                 }
             }
             (Some(Lineage { process, .. }), [Event::Exits(code)]) if root == Some(process) => {
-                self.conclude(process, Some(*code));
+                self.running.entry(process).and_modify(|it| it.session.handle(listener, call, events.clone()));
                 self.lineages.remove(&process);
-                return listener.resume(call);
+                return self.conclude(process, Some(*code));
             }
             (None, [_, ..]) if call.task.exists() && !self.running.is_empty() => {
                 self.running
@@ -293,7 +297,12 @@ impl Attendant for Attachment<'_> {
                 session.handle(listener, call, events);
                 session.new_claims.clear();
             }
-            None => listener.resume(call),
+            None => {
+                if !self.searches.follow(listener, call, &events).is_empty() || events == [Event::Signals] {
+                    self.searches.forget_lost();
+                }
+                listener.resume(call)
+            }
         }
     }
 }

@@ -18,6 +18,7 @@ mod recorder;
 mod roles;
 mod runner;
 mod schedule;
+mod searches;
 mod self_test;
 mod services;
 mod session;

@@ -121,6 +121,13 @@ impl PathLog {
         self.note(path, view, || inputs.observe_found(path, view, metadata));
     }
 
+    /// Notes a look that has been made already.
+    pub fn found_missing(&mut self, path: &Path) {
+        if self.counts(path, View::Metadata) {
+            self.note(path, View::Metadata, || Observation { digest: Inputs::MISSING, stamp: None, exists: false });
+        }
+    }
+
     fn note(&mut self, path: &Path, view: View, observe: impl FnOnce() -> Observation) {
         match self.appended.get(path) {
             Some(before) => self.looks.entry((path.to_owned(), View::Content)).or_insert(*before),

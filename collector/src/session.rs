@@ -3,6 +3,7 @@
 use crate::modules::Module;
 use crate::observer::Observer;
 use crate::paths::{PathLog, Scratch};
+use crate::searches::Searches;
 use crate::services::{self, Endpoints};
 use crate::stamp::FileStamp;
 use crate::variables;
@@ -105,6 +106,7 @@ pub struct Session<'a> {
     /// The library that a task is in the middle of mapping.
     mapping: FxHashMap<Task, FileStamp>,
     installing: FxHashMap<Task, Installing>,
+    searches: Searches,
     pub endpoints: Endpoints,
     pub groups: Vec<Group>,
     /// Claims that the caller has not taken yet.
@@ -133,6 +135,7 @@ impl<'a> Session<'a> {
             c_libraries: FxHashMap::default(),
             mapping: FxHashMap::default(),
             installing: FxHashMap::default(),
+            searches: Searches::default(),
             endpoints: Endpoints::default(),
             groups: Vec::new(),
             new_claims: Vec::new(),
@@ -162,6 +165,14 @@ impl<'a> Session<'a> {
             }
             return listener.resume(call);
         }
+        for path in self.searches.follow(listener, call, &events) {
+            let path = self.ordinary_path(
+                task,
+                Access::Look(View::Metadata),
+                self.paths.escape(path, Access::Look(View::Metadata)),
+            );
+            path.inspect(|path| self.paths.found_missing(path));
+        }
         let mut diverted = false;
         for event in events {
             match event {
@@ -185,7 +196,7 @@ impl<'a> Session<'a> {
                 Event::Connects(endpoint) => _ = self.endpoints.contacted.insert(endpoint),
                 Event::NewGroup(group) => self.groups.push(group),
                 Event::Exits(_) => {}
-                Event::Sensitive => self.sensitive = true,
+                Event::Sensitive | Event::Signals => self.sensitive = true,
                 Event::AttachesTracer => self.attaches_tracer = true,
                 Event::Unobservable(what) => self.cannot_observe(what),
             }
@@ -526,6 +537,7 @@ impl<'a> Session<'a> {
 
         let unobservable = [
             (self.attaches_tracer && !self.has_leak_checker, "a tracer of its own"),
+            (self.searches.are_incomplete(), "a program that ended while its libraries were being loaded"),
             (self.paths.moved_foreign_folder, "a renamed folder that it did not make"),
         ];
         let unobservable = unobservable.into_iter().find(|it| it.0).map(|it| Incomplete::Unobservable(it.1.into()));

@@ -54,3 +54,27 @@ pub struct ProbeLayout {
     /// Shared memory, where the stubs note what ran.
     pub map: Pages,
 }
+
+/// In the sixth argument, which `openat` and `newfstatat` do not use, it makes the filter let the call pass unseen.
+pub const QUIET_MARK: u64 = 0x7473_7469_6d70_6374;
+/// The bytes of paths that a quiet loader's log holds, after the 64-bit count of those in use.
+pub const SEARCH_LOG: usize = 32 << 10;
+
+/// Makes the loader keep a log of the paths that it finds missing, in place of pausing for each.
+#[derive(Clone, Debug)]
+pub struct SearchPatch {
+    pub code: std::ops::Range<Address>,
+    /// The log's address goes in the first eight bytes of `stubs`, which go just after `code`.
+    pub stubs: Vec<u8>,
+    pub calls: Vec<PatchedCall>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PatchedCall {
+    pub opens: bool,
+    pub at: Address,
+    pub original: [u8; 5],
+    pub jump: [u8; 5],
+    /// Just past its system call instruction.
+    pub resumes_at: Address,
+}

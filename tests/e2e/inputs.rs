@@ -236,3 +236,33 @@ fn audit_tells_a_flaky_test_from_a_miss() {
     project.ok("audit").says("0 missed, 0 flaky");
     project.shell("nice -n 40 testimpact audit").exits(1).says("0 missed, 1 flaky");
 }
+
+#[test]
+fn a_library_that_appears_earlier_in_the_loaders_search_selects() {
+    let source = format!(
+        r#"{C}int main(int c, char **argv) {{
+            if (IS("lacks")) return system("LD_LIBRARY_PATH=first ../needy") >> 8 != 127;
+            if (IS("kills")) {{ int child = vfork(); if (!child) execl("/bin/sleep", "sleep", "9", NULL); kill(child, 9); return !waited(child); }}
+            if (IS("opens")) return !!dlopen("libplug.so", RTLD_NOW);
+            return system("../needy"); }}"#
+    );
+    let project = Project::c(&source, "", &["kills", "lacks", "needs", "opens"]);
+    let folders = format!("{}/early:first:../late", project.root.display());
+    let project = project.with("LD_LIBRARY_PATH", &folders);
+    project.sh("mkdir early first ../late; cd ..; echo 'int f() { return 0; }' | cc -xc -shared - -o late/libf.so");
+    project.sh("cd ..; echo 'int f(); int main() { return f(); }' | cc -xc - -o needy -Llate -lf");
+    project.ok("run");
+    for (place, selected) in [
+        ("early/libf.so", &["needs"][..]),
+        ("first/libf.so", &["lacks", "needs"]),
+        ("early/libplug.so", &["opens"]),
+        ("early/libother.so", &[]),
+        ("early/glibc-hwcaps/x86-64-v2/libf.so", &["kills", "lacks", "needs", "opens"]),
+    ] {
+        let racing = |tests: Vec<String>| tests.into_iter().filter(|it| it != "kills").collect::<Vec<_>>();
+        assert_eq!(project.selected(), NONE);
+        project.sh(&format!("install -D ../late/libf.so {place}"));
+        assert_eq!(racing(project.selected()), racing(selected.iter().map(ToString::to_string).collect()), "{place}");
+        project.sh(&format!("rm {place}"));
+    }
+}

@@ -140,9 +140,18 @@ fn read_unit<'a>(
         if abbreviation.tag() != gimli::DW_TAG_subprogram || !abbreviation.attributes().iter().any(has_code) {
             continue;
         }
-        let mut ranges = dwarf.die_ranges(&unit, &unit.entry(offset)?)?;
+        let (entry, mut starts) = (unit.entry(offset)?, Vec::new());
+        let has_ranges = abbreviation.attributes().iter().any(|it| it.name() == gimli::DW_AT_ranges);
+        if has_ranges && let Some(list) = entry.attr_value(gimli::DW_AT_ranges)? {
+            let mut ranges = dwarf.attr_ranges(&unit, list)?;
+            starts.extend(std::iter::from_fn(|| Some(ranges.as_mut()?.next().ok()??.begin)));
+        } else if let Some(low) = entry.attr_value(gimli::DW_AT_low_pc)? {
+            starts.extend(dwarf.attr_address(&unit, low)?);
+        }
         // The linker leaves functions that it dropped at address 0, where most of them are.
-        let Some(first) = ranges.next().ok().flatten().filter(|range| range.begin > 1) else { continue };
+        if starts.first().is_none_or(|&first| first <= 1) {
+            continue;
+        }
         let mut source = Source::default();
         let mut next = found.describe(dwarf, &unit, offset, &mut source)?;
         // An instance names its abstract origin, which names its declaration.
@@ -160,10 +169,7 @@ fn read_unit<'a>(
             };
             next = found.describe(dwarf, owner, inner, &mut source)?;
         }
-        found.functions.push((Address(first.begin), source));
-        while let Ok(Some(part)) = ranges.next() {
-            found.functions.push((Address(part.begin), source));
-        }
+        found.functions.extend(starts.into_iter().map(|start| (Address(start), source)));
     }
     Ok(found)
 }

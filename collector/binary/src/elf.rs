@@ -1,5 +1,6 @@
 //! An x86-64 ELF module as the later phases need it: sections by role, symbols, and where its pointers point.
 
+use crate::ranks::Ranks;
 use object::elf as format;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, Rela, SectionHeader, SectionTable, Sym};
 use object::{LittleEndian, SymbolIndex};
@@ -118,6 +119,9 @@ pub struct Elf<'a> {
     /// Needed libraries, search paths, stack flags and compiler versions.
     pub loader_facts: Vec<Vec<u8>>,
     thread_local_start: Address,
+    image: Range<Address>,
+    slots: Ranks,
+    object_starts: Ranks,
 }
 
 impl<'a> Elf<'a> {
@@ -180,6 +184,8 @@ impl<'a> Elf<'a> {
                 _ => {}
             }
         }
+        let start = self.segments.iter().map(|it| it.address).min().unwrap_or_default();
+        self.image = start..self.segments.iter().map(|it| it.address + it.memory_size + 1).max().unwrap_or_default();
         self.loader_facts.extend(self.interpreter.map(<[u8]>::to_vec));
         Ok(())
     }
@@ -279,6 +285,7 @@ impl<'a> Elf<'a> {
             }
             overlaps
         });
+        self.object_starts = Ranks::new(self.objects.iter().map(|object| object.start));
         Ok(())
     }
 
@@ -323,6 +330,7 @@ impl<'a> Elf<'a> {
         }
         pointers.sort_by_key(|pointer| pointer.0);
         pointers.dedup_by_key(|pointer| pointer.0);
+        self.slots = Ranks::new(pointers.iter().map(|pointer| pointer.0));
         self.pointers = pointers;
         Ok(())
     }
@@ -347,8 +355,7 @@ impl<'a> Elf<'a> {
 
     /// The addresses of everything that is loaded, and the one just past it.
     pub fn image(&self) -> Range<Address> {
-        let start = self.segments.iter().map(|it| it.address).min().unwrap_or_default();
-        start..self.segments.iter().map(|it| it.address + it.memory_size + 1).max().unwrap_or_default()
+        self.image.clone()
     }
 
     pub fn is_static(&self) -> bool {
@@ -378,7 +385,7 @@ impl<'a> Elf<'a> {
     }
 
     pub fn pointer_at(&self, slot: Address) -> Option<Pointee<'a>> {
-        self.pointers.binary_search_by_key(&slot, |it| it.0).ok().map(|index| self.pointers[index].1)
+        self.slots.floor_and_offset(slot).filter(|(_, offset)| *offset == 0).map(|(index, _)| self.pointers[index].1)
     }
 
     pub fn local_pointer_at(&self, slot: Address) -> Option<Address> {
@@ -390,15 +397,15 @@ impl<'a> Elf<'a> {
 
     /// The pointers that overlap `range`.
     pub fn pointers_in(&self, range: &Range<Address>) -> &[(Address, Pointee<'a>)] {
-        let first = self.pointers.partition_point(|it| it.0.0.saturating_add(8) <= range.start.0);
-        let count = self.pointers[first..].partition_point(|it| it.0 < range.end);
+        let first =
+            range.start.0.checked_sub(8).and_then(|it| self.slots.floor(Address(it))).map_or(0, |last| last + 1);
+        let count = self.pointers[first..].iter().take_while(|it| it.0 < range.end).count();
         &self.pointers[first..first + count]
     }
 
     /// The index of the named object that holds `address`.
     pub fn object_at(&self, address: Address) -> Option<usize> {
-        let index = self.objects.partition_point(|object| object.end() <= address);
-        self.objects.get(index).filter(|object| object.start <= address).map(|_| index)
+        self.object_starts.floor(address).filter(|&index| address < self.objects[index].end())
     }
 
     /// A digest of all that the loader maps, without the build id, which follows debug information.

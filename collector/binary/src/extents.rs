@@ -7,6 +7,7 @@
 use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
 use crate::functions::{Code, Function, FunctionIndex, Origin};
 use crate::names::Name;
+use crate::ranks::Ranks;
 use crate::x86::scan::{Reference, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -52,9 +53,7 @@ impl Use {
     }
 
     pub fn by(function: &Function, reference: &Reference, callee: Option<&Name>) -> Use {
-        let formats = callee.is_some_and(|callee| {
-            callee.is_standard() && (callee.text.contains("fmt") || callee.text.ends_with("print"))
-        });
+        let formats = callee.is_some_and(Name::formats);
         Use {
             origin: function.origin,
             length: reference.length,
@@ -83,6 +82,7 @@ pub struct Extents<'a> {
     elf: &'a Elf<'a>,
     /// Sorted. Chunk `n` runs from cut `n` to cut `n + 1`.
     pub cuts: Vec<(Address, Cut)>,
+    ranks: Ranks,
     /// Jump tables and other tables of 32-bit offsets from their own start, with where each entry points.
     pub offset_tables: FxHashMap<Address, Vec<Address>>,
     pub test_table: Option<TestTable>,
@@ -90,7 +90,13 @@ pub struct Extents<'a> {
 
 impl<'a> Extents<'a> {
     pub fn find(elf: &'a Elf<'a>, code: &Code) -> Extents<'a> {
-        let mut extents = Extents { elf, cuts: Vec::new(), offset_tables: FxHashMap::default(), test_table: None };
+        let mut extents = Extents {
+            elf,
+            cuts: Vec::new(),
+            ranks: Ranks::default(),
+            offset_tables: FxHashMap::default(),
+            test_table: None,
+        };
         for section in &elf.sections {
             extents.cut_out(section.range.clone());
         }
@@ -127,6 +133,7 @@ impl<'a> Extents<'a> {
     fn settle(&mut self) {
         self.cuts.sort_unstable_by_key(|&(address, cut)| (address, std::cmp::Reverse(cut)));
         self.cuts.dedup_by_key(|cut| cut.0);
+        self.ranks = Ranks::new(self.cuts.iter().map(|cut| cut.0));
     }
 
     fn cut_out(&mut self, range: Range<Address>) {
@@ -164,7 +171,9 @@ impl<'a> Extents<'a> {
     /// The `length` bytes at `address`, if they read as text.
     pub fn text(&self, address: Address, length: u64) -> Option<&'a [u8]> {
         let bytes = self.elf.bytes_at(address).get(..length as usize).filter(|bytes| !bytes.is_empty())?;
-        bytes.iter().take(4096).all(|&byte| is_printable(byte)).then_some(bytes)
+        // Without an early exit, each block compiles to vector instructions.
+        let is_text = |block: &[u8]| block.iter().fold(true, |all, &byte| all & is_printable(byte));
+        bytes[..bytes.len().min(4096)].chunks(64).all(is_text).then_some(bytes)
     }
 
     /// If `slot` starts a slice that names a Rust source file, the address just past that name.
@@ -283,7 +292,7 @@ impl<'a> Extents<'a> {
 
     /// The chunk that holds `address`, which lies in a section.
     pub fn chunk_at(&self, address: Address) -> usize {
-        self.cuts.partition_point(|cut| cut.0 <= address) - 1
+        self.ranks.floor(address).expect("each section starts with a cut")
     }
 
     pub fn chunk(&self, index: usize) -> Range<Address> {

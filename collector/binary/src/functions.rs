@@ -2,6 +2,7 @@
 
 use crate::elf::{Elf, Pointee, Role, Symbol};
 use crate::names::{Name, Scheme};
+use crate::ranks::Ranks;
 use crate::unwind::{self, Handlers};
 use crate::x86::scan::{Scan, Style, scan};
 use crate::x86::{padding_length, plt_slot, unpadded_length};
@@ -51,7 +52,7 @@ impl Function<'_> {
 pub struct Code<'a> {
     /// Sorted by address.
     pub functions: Vec<Function<'a>>,
-    starts: Vec<Address>,
+    starts: Ranks,
 }
 
 impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
@@ -79,7 +80,7 @@ impl<'a> Code<'a> {
             function.handlers = handlers.remove(&function.symbol.start);
         }
         judge_origins(&mut functions);
-        Code { starts: functions.iter().map(|it| it.symbol.start).collect(), functions }
+        Code { starts: Ranks::new(functions.iter().map(|it| it.symbol.start)), functions }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (FunctionIndex, &Function<'a>)> {
@@ -88,8 +89,8 @@ impl<'a> Code<'a> {
 
     /// The function that holds `address`, or whose filler does.
     pub fn at(&self, address: Address) -> Option<FunctionIndex> {
-        let index = self.starts.partition_point(|&start| start <= address).checked_sub(1)?;
-        (address - self.starts[index] < self.functions[index].room).then_some(FunctionIndex(index as u32))
+        let (index, offset) = self.starts.floor_and_offset(address)?;
+        (offset < self.functions[index].room).then_some(FunctionIndex(index as u32))
     }
 
     /// The function of this module that a call to `address`, or through the slot there, reaches.

@@ -16,6 +16,7 @@ mod links;
 mod names;
 mod parameters;
 mod plan;
+mod ranks;
 mod registration;
 mod state;
 mod unwind;
@@ -28,6 +29,7 @@ pub use foreign::Linkage;
 pub use plan::{Behaviour, ProbePlan};
 pub use state::StateUse;
 pub use x86::getenv::{VariableLog, hook_getenv};
+pub use x86::loader::patch_search;
 pub use x86::probe::{ProbedCode, Trampolines};
 
 use serde::{Deserialize, Serialize};

@@ -127,16 +127,14 @@ impl<'a> Linker<'a> {
             locations_end_in_nul: false,
             location_files: FxHashSet::default(),
         };
-        let certain = scans().flat_map(|scan| &scan.references).find_map(|reference| {
-            linker.callee_name(reference).filter(|callee| callee.text == "core::panicking::panic_fmt")?;
-            extents.location_file(reference.target)
+        let locations = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
+            let callee = linker.callee_name(reference).filter(|callee| callee.is_standard())?;
+            Some((extents.location_file(reference.target)?, callee.text == "core::panicking::panic_fmt"))
         });
-        linker.locations_end_in_nul = certain.is_none_or(|end| elf.bytes_at(end).first() == Some(&0));
-        let to_standard = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
-            let end = extents.location_file(reference.target)?;
-            linker.callee_name(reference)?.is_standard().then_some(end)
-        });
-        linker.location_files = to_standard.collect();
+        let locations: Vec<_> = locations.collect();
+        let certain = locations.iter().find(|(_, is_certain)| *is_certain);
+        linker.locations_end_in_nul = certain.is_none_or(|(end, _)| elf.bytes_at(*end).first() == Some(&0));
+        linker.location_files = locations.into_iter().map(|(end, _)| end).collect();
         linker.blank_addresses();
         linker
     }
@@ -230,10 +228,9 @@ impl<'a> Linker<'a> {
                 draft.edges.extend(unseen.edges.into_iter().map(|edge| Edge { positions: None, ..edge }));
                 draft.content.number(reference.length.unwrap_or(0));
             } else {
-                reference
-                    .length
-                    .into_iter()
-                    .for_each(|length| _ = draft.content.number(self.neutral_length(reference.target, length)));
+                if let Some(length) = reference.length {
+                    draft.content.number(self.neutral_length(reference.target, length));
+                }
                 self.add_reference(draft, function, reference);
             }
         }

@@ -17,6 +17,9 @@ pub struct Name {
     pub scheme: Scheme,
     /// Its v0 symbol names only the toolchain's crates: for the function, its arguments, and who compiled it.
     pub wholly_toolchains: bool,
+    standard: bool,
+    panics: bool,
+    formats: bool,
 }
 
 /// Crates that come compiled with the toolchain.
@@ -48,7 +51,10 @@ impl Name {
             if scheme == Scheme::V0 || symbol.contains("17h") {
                 let wholly_toolchains = scheme == Scheme::V0
                     && crates_in(&symbol).all(|it| STANDARD.contains(&it) || VENDORED.contains(&it));
-                return Name { text: without_copy_numbers(&format!("{rust:#}")), scheme, wholly_toolchains };
+                return Name {
+                    wholly_toolchains,
+                    ..Name::demangled(without_copy_numbers(&format!("{rust:#}")), scheme)
+                };
             }
         }
         let (mangled, suffix) = symbol.split_at(symbol.find('.').filter(|&dot| dot > 0).unwrap_or(symbol.len()));
@@ -56,11 +62,19 @@ impl Name {
             .starts_with("_Z")
             .then(|| cpp_demangle::Symbol::new(mangled).ok()?.demangle(&Default::default()).ok());
         match cpp.flatten() {
-            Some(text) => {
-                Name { text: text + &without_copy_numbers(suffix), scheme: Scheme::Cpp, wholly_toolchains: false }
-            }
-            None => Name { text: without_copy_numbers(&symbol), scheme: Scheme::Plain, wholly_toolchains: false },
+            Some(text) => Name::demangled(text + &without_copy_numbers(suffix), Scheme::Cpp),
+            None => Name::demangled(without_copy_numbers(&symbol), Scheme::Plain),
         }
+    }
+
+    /// Settles what is asked of a name at every call of its function.
+    fn demangled(text: String, scheme: Scheme) -> Name {
+        let name = Name { text, scheme, wholly_toolchains: false, standard: false, panics: false, formats: false };
+        let text = &name.text;
+        let standard =
+            name.is_from(|it| STANDARD.contains(&it)) || text == "rust_eh_personality" || text.starts_with("__rust_");
+        let formats = standard && (text.contains("fmt") || text.ends_with("print"));
+        Name { standard, panics: standard && is_a_panic(text), formats, ..name }
     }
 
     pub fn is_rust(&self) -> bool {
@@ -78,14 +92,17 @@ impl Name {
             // An inherent method of a primitive, like `<str>::len`, can only be the standard library's.
             head.ends_with('>') || head.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().is_some_and(&crates)
         };
-        let traits = self.text.split(" as ").skip(1).filter(|_| self.text.starts_with('<'));
-        self.is_mangled_rust() && starts_in(&self.text) && traits.take(1).all(starts_in)
+        let trait_name = || self.text.starts_with('<').then(|| self.text.split(" as ").nth(1)).flatten();
+        self.is_mangled_rust() && starts_in(&self.text) && trait_name().is_none_or(starts_in)
     }
 
     pub fn is_standard(&self) -> bool {
-        self.is_from(|name| STANDARD.contains(&name))
-            || self.text == "rust_eh_personality"
-            || self.text.starts_with("__rust_")
+        self.standard
+    }
+
+    /// Whether it is the standard library's, and can take `fmt::Arguments`.
+    pub fn formats(&self) -> bool {
+        self.formats
     }
 
     /// Whether it is part of the start-up code that the C compiler links into everything.
@@ -103,16 +120,7 @@ impl Name {
 
     /// Whether calling it always panics.
     pub fn only_panics(&self) -> bool {
-        if !self.is_standard() || self.text.starts_with('<') {
-            return false;
-        }
-        let path = self.text.split("::<").next().unwrap_or_default();
-        let last = path.rsplit("::").next().unwrap_or_default();
-        path.starts_with("core::panicking::")
-            || last.starts_with("panic_")
-            || last.ends_with("_fail")
-            || last.ends_with("_failed")
-            || last == "begin_panic"
+        self.panics
     }
 
     /// Every panic passes through one of these.
@@ -170,6 +178,19 @@ impl Name {
     }
 }
 
+fn is_a_panic(standard: &str) -> bool {
+    if standard.starts_with('<') || !(standard.contains("panic") || standard.contains("_fail")) {
+        return false;
+    }
+    let path = standard.split("::<").next().unwrap_or_default();
+    let last = path.rsplit("::").next().unwrap_or_default();
+    path.starts_with("core::panicking::")
+        || last.starts_with("panic_")
+        || last.ends_with("_fail")
+        || last.ends_with("_failed")
+        || last == "begin_panic"
+}
+
 /// The crates that a v0 symbol names, each as `Cs`, a hash, `_`, a length and the name. Other text can look like one.
 fn crates_in(symbol: &str) -> impl Iterator<Item = &str> {
     symbol.match_indices("Cs").filter_map(|(start, _)| {
@@ -215,8 +236,7 @@ mod tests {
 
     #[test]
     fn a_users_impl_of_a_standard_trait_is_not_standard() {
-        let standard =
-            |text: &str| Name { text: text.into(), scheme: Scheme::V0, wholly_toolchains: false }.is_standard();
+        let standard = |text: &str| Name::demangled(text.into(), Scheme::V0).is_standard();
         assert!(
             standard("<&str as core::fmt::Display>::fmt") && standard("<[u8]>::to_vec") && standard("core::ptr::read")
         );

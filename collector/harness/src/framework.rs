@@ -91,8 +91,13 @@ impl Framework {
                 // Version 3 dropped the option that version 2 needs.
                 let text = run(&["--list-test-names-only"])?;
                 let text = if text.trim().is_empty() { run(&["--list-tests", "--verbosity", "quiet"])? } else { text };
-                let unquoted =
-                    text.lines().map(|line| line.strip_prefix("\"#").and(line.get(1..line.len() - 1)).unwrap_or(line));
+                // A name that starts with `#` is quoted.
+                let unquoted = text.lines().map(|line| {
+                    line.strip_prefix('"')
+                        .filter(|it| it.starts_with('#'))
+                        .and_then(|it| it.strip_suffix('"'))
+                        .unwrap_or(line)
+                });
                 unquoted.filter(|name| !name.is_empty()).map(|name| listed(name, false)).collect()
             }
             Framework::Doctest => {
@@ -242,6 +247,12 @@ mod tests {
             chosen(Framework::GoogleTest, &["--gtest_filter=A.*:B.y-*.z"], &["A.x", "A.z", "B.x", "B.y"]),
             Invocation::Runs(vec![0, 3])
         );
+    }
+
+    #[test]
+    fn a_catch2_listing_loses_its_quotes_and_empty_lines() {
+        let listed = Framework::Catch2.list(|_| Ok::<_, ()>("one\n\n\"#two\"\n\"#three\n".into())).unwrap();
+        assert_eq!(listed.iter().map(|case| &*case.name).collect::<Vec<_>>(), ["one", "#two", "\"#three"]);
     }
 
     #[test]

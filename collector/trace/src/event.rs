@@ -52,6 +52,8 @@ pub enum Event {
     Exits(i32),
     /// Something that can go differently under our filter, such as a signal that interrupts a paused call.
     Sensitive,
+    /// It sends a signal, which is sensitive too.
+    Signals,
     AttachesTracer,
     Unobservable(&'static str),
 }

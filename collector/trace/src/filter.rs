@@ -1,13 +1,14 @@
 //! The seccomp filter, built from the table of system calls.
 
-use crate::x86::calls::{ARCHITECTURE, CALLS, EXIT, FIRST_UNKNOWN, When};
+use crate::x86::calls::{ARCHITECTURE, CALLS, EXIT, FIRST_UNKNOWN, SEARCHES, When};
 use libc::{
     BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_RET, BPF_W, sock_filter,
 };
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
+use testimpact_schemas::probe::QUIET_MARK;
 
-/// Whether exits are reported too, for processes that are not our children.
+/// Whether all exits are reported, for processes that are not our children.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Watch {
     Inputs,
@@ -38,9 +39,10 @@ pub fn program(watch: Watch) -> Vec<sock_filter> {
     let argument = |index: u32| load(ARGUMENTS + 8 * index);
     let mut program = vec![load(ARCH), jump(BPF_JEQ, ARCHITECTURE, 1, 0), notify];
     program.extend([load(NUMBER), jump(BPF_JGE, FIRST_UNKNOWN, 0, 1), notify]);
-    for (number, when, _) in CALLS.iter().filter(|call| call.0 != EXIT || watch == Watch::InputsAndExits) {
+    for (number, when, _) in CALLS {
         // Each block ends with `notify, allow`.
-        let test = match *when {
+        let mut test = match *when {
+            _ if *number == EXIT && watch == Watch::InputsAndExits => vec![],
             When::Always => vec![],
             When::Masked { argument: index, mask, value } => {
                 vec![argument(index), statement(BPF_ALU | BPF_AND | BPF_K, mask), jump(BPF_JEQ, value, 0, 1)]
@@ -63,6 +65,12 @@ pub fn program(watch: Watch) -> Vec<sock_filter> {
                 jump(BPF_JSET, libc::AT_EMPTY_PATH as u32, 1, 0),
             ],
         };
+        if SEARCHES.contains(number) {
+            let (low, high, to_allow) = (QUIET_MARK as u32, (QUIET_MARK >> 32) as u32, test.len() as u8 + 1);
+            let marked =
+                [argument(5), jump(BPF_JEQ, low, 0, 2), load(ARGUMENTS + 8 * 5 + 4), jump(BPF_JEQ, high, to_allow, 0)];
+            test.splice(..0, marked);
+        }
         program.push(jump(BPF_JEQ, *number as u32, 0, test.len() as u8 + 2));
         program.extend(test);
         program.extend([notify, allow]);

@@ -25,10 +25,20 @@ impl LoadBias {
         LoadBias(loaded.0.wrapping_sub(declared.0))
     }
 
+    pub(crate) fn at(self, declared: Address) -> RemoteAddress {
+        RemoteAddress((declared + self.0).0)
+    }
+
     fn locate(self, pages: Pages) -> Range<u64> {
-        let start = (pages.address + self.0).0;
+        let start = self.at(pages.address).0;
         start..start.wrapping_add(pages.length)
     }
+}
+
+/// The memory of the process that made `call`, which can be written even where it is code.
+pub(crate) fn open_memory(listener: &Listener, call: &Notification) -> io::Result<File> {
+    let memory = File::options().read(true).write(true).open(call.task.proc("mem"))?;
+    listener.is_waiting(call).then_some(memory).ok_or(io::ErrorKind::NotFound.into())
 }
 
 pub struct Mapping<'a> {
@@ -50,10 +60,7 @@ pub struct Diversion {
 impl Diversion {
     /// Answers `call` by diverting its thread, with one or two `mappings`. After an error the call is still unanswered.
     pub fn start(listener: &Listener, call: &Notification, mappings: &[Mapping]) -> io::Result<Diversion> {
-        let memory = File::options().read(true).write(true).open(call.task.proc("mem"))?;
-        if !listener.is_waiting(call) {
-            return Err(io::ErrorKind::NotFound.into());
-        }
+        let memory = open_memory(listener, call)?;
         let last = mappings.last().ok_or(io::ErrorKind::InvalidInput)?;
         let (text, resumes_at) = (last.bias.locate(last.code.layout.text), call.resumes_at);
         // A static program makes the call from the very code that we replace.

@@ -98,11 +98,24 @@ impl Task {
 
     /// Where the kernel will enter its program, once the loader is done.
     pub fn entry(self) -> io::Result<RemoteAddress> {
+        Ok(self.auxiliary([libc::AT_ENTRY])?[0])
+    }
+
+    /// Addresses that the kernel gave its program, or 0 for those that it did not.
+    pub(crate) fn auxiliary<const N: usize>(self, keys: [u64; N]) -> io::Result<[RemoteAddress; N]> {
         let mut vector = [0; 1024];
         let length = io::Read::read(&mut std::fs::File::open(self.proc("auxv"))?, &mut vector)?;
-        let words = vector[..length].as_chunks::<8>().0;
-        let entry = words.as_chunks::<2>().0.iter().find(|pair| u64::from_le_bytes(pair[0]) == libc::AT_ENTRY);
-        entry.map(|pair| RemoteAddress(u64::from_le_bytes(pair[1]))).ok_or(io::ErrorKind::NotFound.into())
+        let pairs = vector[..length].as_chunks::<8>().0.as_chunks::<2>().0;
+        let value = |key| pairs.iter().find(|pair| u64::from_le_bytes(pair[0]) == key).map(|pair| pair[1]);
+        let values = keys.map(|key| RemoteAddress(value(key).map_or(0, u64::from_le_bytes)));
+        (length > 0).then_some(values).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    pub(crate) fn stack_limit(self) -> Option<u64> {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: with no new limit, the call only fills `limit`.
+        (unsafe { libc::prlimit(self.0, libc::RLIMIT_STACK, std::ptr::null(), &mut limit) } == 0)
+            .then_some(limit.rlim_cur)
     }
 
     /// The strings of an array that ends with a null pointer, such as `argv`.

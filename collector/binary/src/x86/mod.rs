@@ -1,6 +1,7 @@
 //! All that knows the instruction set.
 
 pub mod getenv;
+pub mod loader;
 pub mod probe;
 pub mod scan;
 

@@ -16,6 +16,9 @@ pub const ARCHITECTURE: u32 = 0xc000_003e;
 /// Calls from here on are newer than this table, or belong to the x32 interface.
 pub const FIRST_UNKNOWN: u32 = 470;
 pub const EXIT: i64 = SYS_exit_group;
+/// The calls that a quiet loader marks.
+pub const SEARCHES: [i64; 2] = [SYS_openat, SYS_newfstatat];
+const LOADER_FAILED: u32 = 127;
 const ARCH_SET_FS: u32 = 0x1002;
 
 /// Which uses of a call are paused. Only the low half of an argument is tested, except by `NotNull`.
@@ -122,15 +125,15 @@ pub const CALLS: &[(i64, When, Decode)] = &[
 
     (SYS_setsid, When::Always, |c| Ok(vec![Event::NewGroup(Group(c.0.task.0))])),
     (SYS_setpgid, When::Always, |c| Ok(c.new_group())),
-    (SYS_exit_group, When::Always, |c| Ok(vec![Event::Exits(c.flags(0) & 0xff)])),
+    (SYS_exit_group, When::OneOf { argument: 0, values: &[LOADER_FAILED] }, |c| Ok(vec![Event::Exits(c.flags(0) & 0xff)])),
 
     (SYS_fork, When::Always, sensitive),
     (SYS_clone, When::Masked { argument: 0, mask: CLONE_VM as u32, value: 0 }, sensitive),
     (SYS_alarm, When::Always, sensitive),
     (SYS_setitimer, When::Always, sensitive),
     (SYS_timer_create, When::Always, sensitive),
-    (SYS_kill, When::Always, sensitive),
-    (SYS_tgkill, When::Always, sensitive),
+    (SYS_kill, When::Always, signals),
+    (SYS_tgkill, When::Always, signals),
     (SYS_setrlimit, When::Always, sensitive),
     (SYS_prlimit64, When::NotNull { argument: 2 }, sensitive),
     (SYS_mprotect, When::Masked { argument: 2, mask: PROT_EXEC as u32, value: PROT_EXEC as u32 }, sensitive),
@@ -165,6 +168,10 @@ pub fn decode(call: &Notification) -> Vec<Event> {
 
 fn sensitive(_: &Call) -> io::Result<Vec<Event>> {
     Ok(vec![Event::Sensitive])
+}
+
+fn signals(_: &Call) -> io::Result<Vec<Event>> {
+    Ok(vec![Event::Signals])
 }
 
 fn unobservable(what: &'static str) -> io::Result<Vec<Event>> {
