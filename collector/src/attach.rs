@@ -1,30 +1,28 @@
 //! Recording under somebody else's runner: recognises each test process as it starts, and follows its children.
 
 use crate::discover::{Ignored, Tests, discover};
-use crate::foreground::Attendant;
+use crate::foreground::{Attendant, Foreground};
+use crate::ledger::{Ended, Ledger, TestProcess};
 use crate::observer::Observer;
 use crate::paths::Scratch;
-use crate::recorder::{Finished, Recorder};
-use crate::roles::{OpenTest, Roles};
+use crate::roles::Roles;
 use crate::searches::Searches;
 use crate::session::{Footprint, Session, SpareMaps};
 use crate::stamp::FileStamp;
+use crate::{CollectorError, locked};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::process::{Command, ExitStatus};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use testimpact_harness::{Environment, Invocation, Listed, Split, Suite, Test};
-use testimpact_schemas::impact::{Evidence, Outcome};
-use testimpact_schemas::{Root, TestId, TestKind};
+use testimpact_schemas::{Root, TestKind};
 use testimpact_trace::{Access, Event, Listener, Notification, Task};
 
 /// The kernel gives an id out again only after all the others, which takes far longer than this.
 const ID_LIFE: Duration = Duration::from_millis(250);
-
-/// nextest lacks these, or spells them otherwise. A test that did not ask for one is recorded with Cargo's value.
-const SPELT_APART: [&str; 3] = ["CARGO_MANIFEST_PATH", "CARGO_PKG_README", "CARGO_PKG_RUST_VERSION"];
 
 /// The tests of one suite, with its cases by name.
 struct Candidates {
@@ -32,14 +30,8 @@ struct Candidates {
     cases: Vec<Listed>,
 }
 
-/// A process that runs tests.
-struct Running<'a> {
-    tests: Vec<Test>,
-    session: Session<'a>,
-    environment: Environment,
-    started: Instant,
-    open: Option<OpenTest>,
-}
+/// Emptied when the process ends.
+type Shared<'a> = Arc<Mutex<Option<TestProcess<'a>>>>;
 
 #[derive(Clone, Copy)]
 struct Lineage {
@@ -56,16 +48,9 @@ pub struct Attachment<'a> {
     suites: FxHashMap<(u64, u64), Vec<Candidates>>,
     /// Whether any program of the project that the runner starts is a test, as there is no build system to ask.
     adopts_tests: bool,
-    running: FxHashMap<Task, Running<'a>>,
+    running: FxHashMap<Task, (Shared<'a>, Instant)>,
     lineages: FxHashMap<Task, Lineage>,
-    /// Everything outside the tests, if somebody wants it.
-    outside: Option<Session<'a>>,
-    /// Those of the runner itself, which only have to be quick.
-    searches: Searches,
-    results: FxHashMap<TestId, (Finished, Evidence)>,
-    pub recorder: Recorder<'a>,
-    /// Tests that shared a process with one that failed.
-    pub undecided: Vec<TestId>,
+    watches_outside: bool,
     /// The adopted programs, each with the folder that it ran in, relative to the project.
     pub adopted: BTreeSet<(PathBuf, PathBuf)>,
     pub adopted_tests: Vec<Test>,
@@ -90,25 +75,16 @@ impl<'a> Attachment<'a> {
         adopts_tests: bool,
         watches_outside: bool,
     ) -> Attachment<'a> {
-        let (suites, running, lineages, results, undecided, adopted, adopted_tests) = Default::default();
-        let (outside, recorder) = (
-            watches_outside.then(|| Session::new(observer, shared_scratch(), SpareMaps::default())),
-            Recorder::new(observer),
-        );
         let mut attachment = Attachment {
             observer,
             roles,
-            suites,
+            suites: FxHashMap::default(),
             adopts_tests,
-            running,
-            lineages,
-            outside,
-            searches: Searches::default(),
-            results,
-            recorder,
-            undecided,
-            adopted,
-            adopted_tests,
+            running: FxHashMap::default(),
+            lineages: FxHashMap::default(),
+            watches_outside,
+            adopted: BTreeSet::new(),
+            adopted_tests: Vec::new(),
         };
         attachment.learn(tests);
         attachment
@@ -206,103 +182,127 @@ impl<'a> Attachment<'a> {
         (!tests.is_empty() && !narrowed).then_some((tests, environment))
     }
 
-    fn conclude(&mut self, root: Task, code: Option<i32>) {
-        let Some(Running { tests, mut session, mut environment, started, open }) = self.running.remove(&root) else {
-            return;
+    /// Finds out whose call this is, which may be the start or the end of a test's process.
+    fn route(&mut self, call: &Notification, events: &[Event]) -> Route<'a> {
+        let starts_program = matches!(events, [Event::Path(Access::Execute, _)]);
+        if self.running.is_empty() && !starts_program {
+            return Route::Outside;
+        }
+        let Some(Lineage { process, root, .. }) = self.lineage(call.task) else {
+            let is_stray = !events.is_empty() && call.task.exists();
+            return Route::Stray(self.running.values().filter(|_| is_stray).map(|it| it.0.clone()).collect());
         };
-        for name in SPELT_APART.map(std::ffi::OsStr::new).into_iter().filter(|name| !session.may_have_asked_for(name)) {
-            environment.extend(tests[0].suite.environment.get(name).map(|value| (name.to_owned(), value.clone())));
-        }
-        let methods = session.take_methods();
-        let mut footprint = session.footprint(methods, &environment);
-        open.into_iter().for_each(|open| _ = self.roles.close(open, self.observer.inputs, &mut footprint));
-        let passed = tests[0].judge(code, b"").is_ok();
-        if !passed && tests.len() > 1 {
-            return self.undecided.extend(tests.into_iter().map(|test| test.id));
-        }
-        let seconds = started.elapsed().as_secs_f64() / tests.len() as f64;
-        for test in tests {
-            let finished = Finished::new(
-                test.id.clone(),
-                test.kind(),
-                if passed { Outcome::Passed } else { Outcome::Failed },
-                seconds,
-            );
-            // A test that passes when its runner tries again has still failed on this content.
-            if self.results.get(&test.id).is_none_or(|(earlier, _)| earlier.outcome == Outcome::Passed) {
-                let evidence = if passed {
-                    self.recorder.evidence(&test.id, test.command, footprint.clone(), &environment)
-                } else {
-                    Evidence::Failure { spares: Vec::new() }
-                };
-                self.results.insert(test.id, (finished, evidence));
+        match (root.and_then(|root| self.running.get(&root).cloned()), events) {
+            (Some((test, started)), &[Event::Exits(code)]) if root == Some(process) => {
+                self.running.remove(&process);
+                self.lineages.remove(&process);
+                Route::Ends(test, started, code)
             }
+            (Some((test, _)), _) => Route::Test(test),
+            (None, [Event::Path(Access::Execute, path)]) => {
+                let Some((tests, environment)) = self.recognise(call, path) else { return Route::Outside };
+                let session = Session::new(self.observer, shared_scratch(), SpareMaps::default());
+                let test = TestProcess { tests, session, environment, open: self.roles.open_unnamed() };
+                let test = Arc::new(Mutex::new(Some(test)));
+                self.running.insert(process, (test.clone(), Instant::now()));
+                self.lineages.remove(&call.task);
+                Route::Test(test)
+            }
+            (None, _) => Route::Outside,
         }
     }
 
-    /// Ends the observation. Returns the tests that were recorded, and the footprint of everything outside them.
-    pub fn finish(&mut self, environment: &Environment) -> (Vec<Finished>, Option<Footprint>) {
-        // A process that never asked to exit was killed.
-        self.running.keys().copied().collect::<Vec<_>>().into_iter().for_each(|root| self.conclude(root, None));
-        let mut finished = Vec::new();
-        for (test, evidence) in std::mem::take(&mut self.results).into_values() {
-            let incomplete = if let Evidence::Incomplete(why) = &evidence { Some(why.clone()) } else { None };
-            self.recorder.add(&test, evidence);
-            finished.push(Finished { incomplete, ..test });
-        }
-        let outside = self.outside.take().map(|mut session| {
-            let methods = session.take_methods();
-            session.footprint(methods, environment)
-        });
-        (finished, outside)
+    /// Runs the runner. Returns how it ended, what its tests showed and, if that was watched, what it did outside them.
+    pub fn run(
+        &mut self,
+        foreground: Foreground,
+        command: Command,
+    ) -> Result<(ExitStatus, Ledger<'a>, Option<Footprint>), CollectorError> {
+        let (observer, roles, (ended, processes)) = (self.observer, self.roles, mpsc::channel());
+        let outside = self.watches_outside.then(|| Session::new(observer, shared_scratch(), SpareMaps::default()));
+        std::thread::scope(|scope| {
+            let ledger = scope.spawn(|| Ledger::of(processes, observer, roles));
+            let switchboard = Switchboard {
+                attachment: Mutex::new(self),
+                outside: outside.map(Mutex::new),
+                searches: Mutex::default(),
+                ended,
+            };
+            let status = foreground.run(command, &switchboard);
+            // A process that never asked to exit was killed.
+            let left = std::mem::take(&mut locked(&switchboard.attachment).running);
+            left.into_values().for_each(|(test, started)| switchboard.conclude(&test, started, None));
+            let outside = switchboard.outside.as_ref().map(locked).map(|mut session| {
+                let methods = session.take_methods();
+                session.footprint(methods, &std::env::vars_os().collect())
+            });
+            drop(switchboard);
+            Ok((status?, ledger.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), outside))
+        })
     }
 }
 
-impl Attendant for Attachment<'_> {
-    fn call(&mut self, listener: &Listener, call: &Notification) {
+enum Route<'a> {
+    Test(Shared<'a>),
+    Ends(Shared<'a>, Instant, i32),
+    Outside,
+    /// An orphan, which may belong to any of these.
+    Stray(Vec<Shared<'a>>),
+}
+
+/// Passes each call to its session. Calls of different tests are answered side by side.
+struct Switchboard<'s, 'a> {
+    attachment: Mutex<&'s mut Attachment<'a>>,
+    outside: Option<Mutex<Session<'a>>>,
+    /// Those of the runner itself, if it is not watched. They only have to be quick.
+    searches: Mutex<Searches>,
+    ended: mpsc::Sender<Ended<'a>>,
+}
+
+impl<'a> Switchboard<'_, 'a> {
+    fn conclude(&self, test: &Shared<'a>, started: Instant, code: Option<i32>) {
+        // If the ledger's thread has panicked, joining it says so.
+        _ = locked(test).take().map(|process| self.ended.send(Ended { process, code, duration: started.elapsed() }));
+    }
+}
+
+impl Attendant for Switchboard<'_, '_> {
+    fn is_parallel(&self) -> bool {
+        true
+    }
+
+    fn call(&self, listener: &Listener, call: &Notification) {
         let events = call.events();
-        let lineage = if self.running.is_empty() && !matches!(events[..], [Event::Path(Access::Execute, _)]) {
-            None
-        } else {
-            self.lineage(call.task)
+        let route = locked(&self.attachment).route(call, &events);
+        let pass = |session: &mut Session, events| {
+            session.handle(listener, call, events);
+            session.new_claims.clear();
         };
-        let mut root = lineage.and_then(|it| it.root).filter(|root| self.running.contains_key(root));
-        match (lineage, &events[..]) {
-            (Some(Lineage { process, .. }), [Event::Path(Access::Execute, path)]) if root.is_none() => {
-                if let Some((tests, environment)) = self.recognise(call, path) {
-                    let (session, open) = (
-                        Session::new(self.observer, shared_scratch(), SpareMaps::default()),
-                        self.roles.open_unnamed(),
-                    );
-                    self.running
-                        .insert(process, Running { tests, session, environment, started: Instant::now(), open });
-                    self.lineages.remove(&call.task);
-                    root = Some(process);
-                }
+        match route {
+            Route::Test(test) => match &mut *locked(&test) {
+                Some(test) => return pass(&mut test.session, events),
+                None => return listener.resume(call),
+            },
+            // The runner goes on only once this is answered, so a second attempt at the test ends after the first.
+            Route::Ends(test, started, code) => {
+                locked(&test).iter_mut().for_each(|test| test.session.follow_loader(listener, call, &events));
+                self.conclude(&test, started, Some(code));
+                return listener.resume(call);
             }
-            (Some(Lineage { process, .. }), [Event::Exits(code)]) if root == Some(process) => {
-                self.running.entry(process).and_modify(|it| it.session.handle(listener, call, events.clone()));
-                self.lineages.remove(&process);
-                return self.conclude(process, Some(*code));
-            }
-            (None, [_, ..]) if call.task.exists() && !self.running.is_empty() => {
-                self.running
-                    .values_mut()
-                    .for_each(|it| it.session.cannot_observe("a daemon, or ran beside one, under another runner"));
-            }
-            _ => {}
+            Route::Stray(tests) => tests.iter().for_each(|test| {
+                let why = "a daemon, or ran beside one, under another runner";
+                locked(test).iter_mut().for_each(|test| test.session.cannot_observe(why))
+            }),
+            Route::Outside => {}
         }
-        match root.and_then(|root| self.running.get_mut(&root)).map(|it| &mut it.session).or(self.outside.as_mut()) {
-            Some(session) => {
-                session.handle(listener, call, events);
-                session.new_claims.clear();
-            }
-            None => {
-                if !self.searches.follow(listener, call, &events).is_empty() || events == [Event::Signals] {
-                    self.searches.forget_lost();
-                }
-                listener.resume(call)
-            }
+        if let Some(outside) = &self.outside {
+            return pass(&mut locked(outside), events);
         }
+        let mut searches = locked(&self.searches);
+        if !searches.follow(listener, call, &events).is_empty() || events == [Event::Signals] {
+            searches.forget_lost();
+        }
+        drop(searches);
+        listener.resume(call)
     }
 }

@@ -1,6 +1,7 @@
 //! Runs the user's own command under observation, with its own terminal, output and exit status.
 
 use crate::CollectorError;
+use crate::cancel::Cancel;
 use crate::observer::explain_refusal;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Signal;
@@ -11,75 +12,117 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
+use std::sync::Mutex;
+use std::time::Duration;
 use testimpact_trace::keeper::Keeper;
 use testimpact_trace::{Launch, Listener, Notification, Report, Spawner, Task, Watch};
 
-pub trait Attendant {
+/// Each call wakes all the threads that wait for one.
+const MOST_THREADS: usize = 4;
+
+pub trait Attendant: Sync {
     /// Has to answer the call.
-    fn call(&mut self, listener: &Listener, call: &Notification);
-    fn started(&mut self, _process: Task) {}
+    fn call(&self, listener: &Listener, call: &Notification);
+    /// Whether it gains from answering several calls at once.
+    fn is_parallel(&self) -> bool {
+        false
+    }
+    fn started(&self, _process: Task) {}
     /// Something else to wait for, and for how long at most.
-    fn waits_for(&self) -> (Option<BorrowedFd<'_>>, Option<std::time::Duration>) {
+    fn waits_for(&self) -> (Option<BorrowedFd<'_>>, Option<Duration>) {
         (None, None)
     }
     /// That is readable, or the time is up.
-    fn wake(&mut self) {}
+    fn wake(&self) {}
 }
 
 pub struct Foreground {
     spawner: Spawner,
     listener: Option<Listener>,
+    /// Held from seeing that a call waits to taking it, since taking none would block.
+    receiving: Mutex<()>,
     /// Why the command will run unobserved.
     pub refusal: Option<String>,
 }
 
 impl Foreground {
     pub fn new() -> Result<Foreground, CollectorError> {
-        Ok(match Spawner::filtered(Watch::InputsAndExits) {
-            Ok((spawner, listener)) => Foreground { spawner, listener: Some(listener), refusal: None },
-            Err(error) => {
-                let spawner = Spawner::unfiltered().map_err(CollectorError::system("start a thread"))?;
-                Foreground { spawner, listener: None, refusal: Some(explain_refusal(&error)) }
-            }
-        })
+        let (spawner, listener, refusal) = match Spawner::filtered(Watch::InputsAndExits) {
+            Ok((spawner, listener)) => (spawner, Some(listener), None),
+            Err(error) => (
+                Spawner::unfiltered().map_err(CollectorError::system("start a thread"))?,
+                None,
+                Some(explain_refusal(&error)),
+            ),
+        };
+        Ok(Foreground { spawner, listener, receiving: Mutex::new(()), refusal })
     }
 
-    pub fn run(self, command: Command, attendant: &mut dyn Attendant) -> Result<ExitStatus, CollectorError> {
+    pub(crate) fn run(self, command: Command, attendant: &dyn Attendant) -> Result<ExitStatus, CollectorError> {
         let path = command.get_program().into();
         self.attend(command, attendant).map_err(|source| CollectorError::Path { action: "run", path, source })
     }
 
-    fn attend(self, mut command: Command, attendant: &mut dyn Attendant) -> io::Result<ExitStatus> {
-        let Foreground { spawner, listener, .. } = self;
+    fn attend(self, mut command: Command, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
+        let (keeper, finished) = (Keeper::start(None)?, Cancel::new()?);
+        let launch = Launch::new(command.envs(std::env::vars_os()))?;
+        let status = std::thread::scope(|scope| {
+            if let Some(listener) = self.listener.as_ref().filter(|_| attendant.is_parallel()) {
+                let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+                for _ in 1..threads {
+                    scope.spawn(|| {
+                        while !finished.is_set()
+                            && wait_for([Some(listener.as_fd()), Some(finished.as_fd())], None).is_ok()
+                        {
+                            self.answer(attendant);
+                        }
+                    });
+                }
+            }
+            let status = self.see_through(launch, &keeper, attendant);
+            finished.set();
+            status
+        });
+        // Whatever outlives the command still has its calls answered.
+        self.listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
+        status
+    }
+
+    /// Answers a call, unless another thread has taken it.
+    fn answer(&self, attendant: &dyn Attendant) {
+        let Some(listener) = &self.listener else { return };
+        let turn = self.receiving.lock();
+        let waits =
+            wait_for([Some(listener.as_fd())], Some(Duration::ZERO)).is_ok_and(|[it]| it.contains(PollFlags::IN));
+        let Some(call) = waits.then(|| listener.receive()).flatten() else { return };
+        drop(turn);
+        if call.task == self.spawner.task { listener.resume(&call) } else { attendant.call(listener, &call) }
+    }
+
+    fn see_through(&self, launch: Launch, keeper: &Keeper, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
         let (reader, writer) = UnixStream::pair()?;
         let mut signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGINT, SIGQUIT, SIGTERM, SIGHUP])?;
-        let keeper = Keeper::start(None)?;
-        command.envs(std::env::vars_os());
-        spawner.spawn(Launch::new(&command)?);
+        self.spawner.spawn(launch);
         let mut process = None;
         loop {
             let (other, limit) = attendant.waits_for();
             let sources = [
-                listener.as_ref().map(AsFd::as_fd),
-                Some(spawner.as_fd()),
+                self.listener.as_ref().map(AsFd::as_fd),
+                Some(self.spawner.as_fd()),
                 process.map(|_| signals.get_read().as_fd()),
                 other,
             ];
             let [calls, reported, signalled, woken] = wait_for(sources, limit)?;
-            if let Some((listener, call)) =
-                listener.as_ref().filter(|_| calls.contains(PollFlags::IN)).and_then(|it| Some((it, it.receive()?)))
-            {
-                if call.task == spawner.task { listener.resume(&call) } else { attendant.call(listener, &call) }
+            if calls.contains(PollFlags::IN) {
+                self.answer(attendant);
             }
-            match (!reported.is_empty()).then(|| spawner.report()).flatten() {
+            match (!reported.is_empty()).then(|| self.spawner.report()).flatten() {
                 Some(Report::Started(task)) => {
                     keeper.guard_process(task);
                     attendant.started(*process.insert(task));
                 }
                 Some(Report::Ended(status)) => {
                     process.into_iter().for_each(|task| keeper.release_process(task));
-                    // Whatever outlives the command still has its calls answered.
-                    listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
                     return status;
                 }
                 None => {}
@@ -102,7 +145,7 @@ impl Foreground {
 /// Waits until one of the sources that are present is readable or closed, a signal comes, or `limit` has passed.
 pub(crate) fn wait_for<const N: usize>(
     sources: [Option<BorrowedFd>; N],
-    limit: Option<std::time::Duration>,
+    limit: Option<Duration>,
 ) -> io::Result<[PollFlags; N]> {
     let mut polled: Vec<_> = sources.iter().flatten().map(|source| PollFd::new(source, PollFlags::IN)).collect();
     match poll(&mut polled, limit.and_then(|limit| limit.try_into().ok()).as_ref()) {

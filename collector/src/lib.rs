@@ -10,6 +10,7 @@ mod fixtures;
 mod foreground;
 mod functions;
 mod inputs;
+mod ledger;
 mod modules;
 mod observer;
 mod output;
@@ -37,6 +38,7 @@ pub use fixtures::missing_fixtures;
 pub use foreground::Foreground;
 pub use functions::{OwnFunction, own_functions};
 pub use inputs::Inputs;
+pub use ledger::Ledger;
 pub use modules::{Module, Modules};
 pub use observer::Observer;
 pub use recorder::{Finished, Recorder};
@@ -66,4 +68,9 @@ impl CollectorError {
     fn system(action: &'static str) -> impl FnOnce(std::io::Error) -> CollectorError {
         move |source| CollectorError::System { action, source }
     }
+}
+
+/// A thread that panicked with the lock ends the command when it is joined.
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -5,6 +5,7 @@
 
 use crate::inputs::{Inputs, Observation};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::ffi::OsString;
 use std::fs::Metadata;
 use std::io;
 use std::path::{Component, Path, PathBuf};
@@ -26,6 +27,8 @@ pub struct Scratch {
 pub struct PathLog {
     scratch: Scratch,
     looks: FxHashMap<(PathBuf, View), Observation>,
+    /// What a loader did not find. If it appears and is used, that is a look of its own.
+    missing: FxHashSet<OsString>,
     /// Files and folders whose whole content the test made.
     own: FxHashSet<PathBuf>,
     /// Everything that it changed, or tried to.
@@ -122,9 +125,9 @@ impl PathLog {
     }
 
     /// Notes a look that has been made already.
-    pub fn found_missing(&mut self, path: &Path) {
-        if self.counts(path, View::Metadata) {
-            self.note(path, View::Metadata, || Observation { digest: Inputs::MISSING, stamp: None, exists: false });
+    pub fn found_missing(&mut self, path: PathBuf) {
+        if self.counts(&path, View::Metadata) {
+            self.missing.insert(path.into_os_string());
         }
     }
 
@@ -245,9 +248,11 @@ impl PathLog {
                 findings.disturbed = Some(path.clone());
             }
             findings.changed_own_input |=
-                self.touched.contains(path) && seen.digest != inputs.observe(path, *view).digest;
+                own_doing && self.touched.contains(path) && seen.digest != inputs.observe(path, *view).digest;
             findings.inputs.push((input, seen.digest));
         }
+        let missing = self.missing.iter().map(Path::new).filter(|path| is_input(path));
+        findings.inputs.extend(missing.map(|path| (Input::Path(roots.place(path), View::Metadata), Inputs::MISSING)));
         let ensured = self.ensured.iter().filter(|(path, _)| is_input(path) && !(tolerant && self.own.contains(*path)));
         findings
             .inputs

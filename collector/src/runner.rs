@@ -193,7 +193,7 @@ struct Tried {
 
 impl<'a> Run<'a> {
     fn state(&self) -> MutexGuard<'_, State<'a>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::locked(&self.state)
     }
 
     fn work(&self, keeper: &Keeper) {

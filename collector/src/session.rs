@@ -165,14 +165,7 @@ impl<'a> Session<'a> {
             }
             return listener.resume(call);
         }
-        for path in self.searches.follow(listener, call, &events) {
-            let path = self.ordinary_path(
-                task,
-                Access::Look(View::Metadata),
-                self.paths.escape(path, Access::Look(View::Metadata)),
-            );
-            path.inspect(|path| self.paths.found_missing(path));
-        }
+        self.follow_loader(listener, call, &events);
         let mut diverted = false;
         for event in events {
             match event {
@@ -203,6 +196,16 @@ impl<'a> Session<'a> {
         }
         if !diverted {
             listener.resume(call);
+        }
+    }
+
+    /// Takes note of the paths that a loader has found missing without pausing.
+    pub fn follow_loader(&mut self, listener: &Listener, call: &Notification, events: &[Event]) {
+        let look = Access::Look(View::Metadata);
+        for path in self.searches.follow(listener, call, events) {
+            if let Some(path) = self.ordinary_path(call.task, look, self.paths.escape(path, look)) {
+                self.paths.found_missing(path);
+            }
         }
     }
 

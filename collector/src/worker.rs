@@ -65,7 +65,8 @@ impl<'a> Worker<'a> {
     /// Gets ready to observe, or says why the kernel will not let us.
     pub fn prepare(&mut self) -> Result<(), String> {
         if self.filtered.is_none() {
-            self.filtered = Some(Spawner::filtered(Watch::Inputs).map_err(|error| explain_refusal(&error))?);
+            let filtered = Spawner::filtered(Watch::Inputs).map_err(|error| explain_refusal(&error))?;
+            self.filtered.insert(filtered).1.share_processor();
         }
         Ok(())
     }

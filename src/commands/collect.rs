@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser};
 use std::ffi::OsString;
 use std::time::Instant;
-use testimpact_collector::{Attachment, Finished, Foreground, Observer, Roles, Tests};
+use testimpact_collector::{Attachment, Finished, Foreground, Ledger, Observer, Roles, Tests};
 use testimpact_harness::System;
 use testimpact_schemas::impact::Outcome;
 use testimpact_schemas::plan::Change;
@@ -112,9 +112,9 @@ pub fn run(args: &Args) -> Result<Exit> {
         .clone()
         .inspect(|why| ui::warn(format_args!("{why}. The command runs, but is not recorded.")));
     let (open, started) = (args.name.as_ref().and_then(|_| roles.open_unnamed()), Instant::now());
-    let status = foreground.run(outside::command(&args.command), &mut attachment)?;
-    let (mut finished, whole) = attachment.finish(&std::env::vars_os().collect());
-    let Attachment { mut recorder, undecided, adopted, adopted_tests, .. } = attachment;
+    let (status, Ledger { mut recorder, mut finished, undecided }, whole) =
+        attachment.run(foreground, outside::command(&args.command))?;
+    let Attachment { adopted, adopted_tests, .. } = attachment;
 
     let whole = whole.map(|whole| outside::unless_refused(whole, refusal));
     let credited = whole

@@ -44,7 +44,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         .for_servers();
     let mut role = Role::start(&args.name, &roles, &observer)
         .map_err(|error| anyhow!("cannot open the role's socket in {}: {error}", workspace.store.folder.display()))?;
-    let status = foreground.run(outside::command(&args.command), &mut role);
+    let status = role.run(foreground, outside::command(&args.command));
     let footprint = role.finish(status.as_ref().is_ok_and(|status| status.success()));
     let status = status?;
     if args.label.run.is_some() {

@@ -155,16 +155,17 @@ impl ProbePlan {
     /// The methods that ran, given the map that the probes wrote.
     pub fn reached(&self, map: &[u8]) -> RoaringBitmap {
         const BLOCK: usize = 16;
-        let mut methods = Vec::new();
+        let mut bits = Vec::<u8>::new();
         for (block, counters) in map.as_chunks::<{ BLOCK * COUNTER }>().0.iter().enumerate() {
             if *counters != [0; BLOCK * COUNTER] {
                 let sites = counters.as_chunks::<COUNTER>().0.iter().zip(self.site_methods.iter().skip(block * BLOCK));
-                methods.extend(sites.filter(|(counter, _)| **counter != [0; COUNTER]).map(|(_, method)| *method));
+                for (_, &method) in sites.filter(|(counter, _)| **counter != [0; COUNTER]) {
+                    bits.resize(bits.len().max(method as usize / 8 + 1), 0);
+                    bits[method as usize / 8] |= 1 << (method % 8);
+                }
             }
         }
-        methods.sort_unstable();
-        let mut reached = self.always.clone();
-        reached.extend(methods);
+        let mut reached = RoaringBitmap::from_lsb0_bytes(0, &bits) | &self.always;
         loop {
             let before = reached.len();
             for (method, causes) in &self.implied {

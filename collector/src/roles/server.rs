@@ -2,15 +2,18 @@
 
 use super::credit::Past;
 use super::{CLOSING, Fate, JOINED, REPORT, Report, Roles, entries, with_short_path};
-use crate::foreground::Attendant;
+use crate::foreground::{Attendant, Foreground};
 use crate::observer::Observer;
 use crate::paths::Scratch;
 use crate::session::{Footprint, Session, SpareMaps};
+use crate::{CollectorError, locked};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
+use std::process::{Command, ExitStatus};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use testimpact_harness::Environment;
 use testimpact_schemas::file::{self, Durability};
@@ -24,7 +27,7 @@ pub struct Role<'a> {
     name: String,
     instance: String,
     roles: &'a Roles,
-    socket: UnixListener,
+    socket: Arc<UnixListener>,
     session: Session<'a>,
     process: Option<Task>,
     past: Past,
@@ -51,7 +54,7 @@ impl<'a> Role<'a> {
             name: name.to_owned(),
             instance,
             roles,
-            socket,
+            socket: Arc::new(socket),
             session,
             process,
             past,
@@ -64,6 +67,10 @@ impl<'a> Role<'a> {
         };
         role.meet_tests(Fate::Running);
         Ok(role)
+    }
+
+    pub fn run(&mut self, foreground: Foreground, server: Command) -> Result<ExitStatus, CollectorError> {
+        foreground.run(server, &Attended { socket: &self.socket.clone(), role: Mutex::new(self) })
     }
 
     /// Where each thread waits, or `None` for one that is running.
@@ -155,37 +162,44 @@ impl Drop for Role<'_> {
     }
 }
 
-impl Attendant for Role<'_> {
-    fn call(&mut self, listener: &Listener, call: &Notification) {
-        let events = call.events();
-        self.made_calls = true;
-        self.started_something |= events
+/// A role, as the threads that attend to its server share it.
+struct Attended<'r, 'a> {
+    role: Mutex<&'r mut Role<'a>>,
+    socket: &'r UnixListener,
+}
+
+impl Attendant for Attended<'_, '_> {
+    fn call(&self, listener: &Listener, call: &Notification) {
+        let (events, mut role) = (call.events(), locked(&self.role));
+        role.made_calls = true;
+        role.started_something |= events
             .iter()
             .any(|event| matches!(event, Event::ProgramStarts | Event::LibraryData { .. } | Event::Binds(_)));
-        self.session.handle(listener, call, events);
-        self.session.new_claims.clear();
-        self.session.groups.clear();
+        role.session.handle(listener, call, events);
+        role.session.new_claims.clear();
+        role.session.groups.clear();
     }
 
-    fn started(&mut self, process: Task) {
-        self.process = Some(process);
+    fn started(&self, process: Task) {
+        locked(&self.role).process = Some(process);
     }
 
     fn waits_for(&self) -> (Option<BorrowedFd<'_>>, Option<Duration>) {
-        (Some(self.socket.as_fd()), self.callers.as_ref().map(|_| Duration::from_millis(2)))
+        (Some(self.socket.as_fd()), locked(&self.role).callers.as_ref().map(|_| Duration::from_millis(2)))
     }
 
-    fn wake(&mut self) {
+    fn wake(&self) {
+        let mut role = locked(&self.role);
         while let Ok((caller, _)) = self.socket.accept() {
-            self.callers.get_or_insert_with(|| (Vec::new(), Instant::now())).0.push(caller);
+            role.callers.get_or_insert_with(|| (Vec::new(), Instant::now())).0.push(caller);
         }
-        let Some((_, since)) = &self.callers else { return };
-        let rests = self.rests();
-        if self.is_usual(&rests) || since.elapsed() >= SETTLING {
-            self.end_spell(rests);
-            self.meet_tests(Fate::Running);
+        let Some((_, since)) = &role.callers else { return };
+        let rests = role.rests();
+        if role.is_usual(&rests) || since.elapsed() >= SETTLING {
+            role.end_spell(rests);
+            role.meet_tests(Fate::Running);
             // A caller that has given up needs no answer.
-            self.callers.take().into_iter().flat_map(|callers| callers.0).for_each(|mut caller| _ = caller.write(&[0]));
+            role.callers.take().into_iter().flat_map(|callers| callers.0).for_each(|mut caller| _ = caller.write(&[0]));
         }
     }
 }

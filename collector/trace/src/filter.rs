@@ -44,8 +44,15 @@ pub fn program(watch: Watch) -> Vec<sock_filter> {
         let mut test = match *when {
             _ if *number == EXIT && watch == Watch::InputsAndExits => vec![],
             When::Always => vec![],
-            When::Masked { argument: index, mask, value } => {
-                vec![argument(index), statement(BPF_ALU | BPF_AND | BPF_K, mask), jump(BPF_JEQ, value, 0, 1)]
+            When::Masked(tests) => {
+                let test = |(later, &(index, mask, value)): (usize, &(u32, u32, u32))| {
+                    [
+                        argument(index),
+                        statement(BPF_ALU | BPF_AND | BPF_K, mask),
+                        jump(BPF_JEQ, value, 0, 3 * later as u8 + 1),
+                    ]
+                };
+                (0..tests.len()).rev().zip(tests).flat_map(test).collect()
             }
             When::OneOf { argument: index, values } => {
                 let last = values.len() - 1;

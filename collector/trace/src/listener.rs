@@ -62,7 +62,7 @@ impl Listener {
 
     /// Hands the processor straight over and back, which suits one test. It would crowd many onto one processor.
     /// Kernels before 6.6 refuse, and are only slower.
-    pub(crate) fn share_processor(&self) {
+    pub fn share_processor(&self) {
         // SAFETY: this request takes its flags by value.
         unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNC_WAKE_UP) };
     }

@@ -56,7 +56,7 @@ impl SharedMap {
     }
 
     pub fn read(&self) -> Vec<u8> {
-        self.words().iter().flat_map(|word| word.load(Ordering::Relaxed).to_le_bytes()).collect()
+        self.words().iter().map(|word| word.load(Ordering::Relaxed).to_le_bytes()).collect::<Vec<_>>().into_flattened()
     }
 
     pub fn clear(&self) {
@@ -67,7 +67,7 @@ impl SharedMap {
     pub fn take(&self) -> Vec<u8> {
         let take =
             |word: &AtomicU64| if word.load(Ordering::Relaxed) == 0 { 0 } else { word.swap(0, Ordering::Relaxed) };
-        self.words().iter().flat_map(|word| take(word).to_le_bytes()).collect()
+        self.words().iter().map(|word| take(word).to_le_bytes()).collect::<Vec<_>>().into_flattened()
     }
 }
 

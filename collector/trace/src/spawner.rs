@@ -68,14 +68,8 @@ pub struct Spawner {
 impl Spawner {
     /// A spawner whose processes wait for the listener at each call that `watch` covers.
     pub fn filtered(watch: Watch) -> io::Result<(Spawner, Listener)> {
-        let serves_one_test = matches!(watch, Watch::Inputs);
         let program = filter::program(watch);
-        let started = Spawner::start(move || filter::install(&program).map(Listener::new));
-        started.inspect(|(_, listener)| {
-            if serves_one_test {
-                listener.share_processor()
-            }
-        })
+        Spawner::start(move || filter::install(&program).map(Listener::new))
     }
 
     pub fn unfiltered() -> io::Result<Spawner> {

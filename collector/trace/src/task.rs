@@ -66,24 +66,7 @@ impl Task {
     }
 
     pub(crate) fn read_path(self, address: RemoteAddress) -> io::Result<PathBuf> {
-        self.read_string(address, libc::PATH_MAX as usize).map(PathBuf::from)
-    }
-
-    fn read_string(self, mut address: RemoteAddress, limit: usize) -> io::Result<OsString> {
-        let mut path = Vec::new();
-        let mut buffer = [0; 256];
-        while path.len() <= limit {
-            // The next page may not be mapped.
-            let wanted = buffer.len().min((PAGE - address.0 % PAGE) as usize);
-            let read = self.read(address, &mut buffer[..wanted])?;
-            let end = buffer[..read].iter().position(|&byte| byte == 0);
-            path.extend(&buffer[..end.unwrap_or(read)]);
-            if end.is_some() {
-                return Ok(OsString::from_vec(path));
-            }
-            address.0 += read as u64;
-        }
-        Err(io::Error::from_raw_os_error(libc::ENAMETOOLONG))
+        Window::<256>::new(self).string(address, libc::PATH_MAX as usize).map(PathBuf::from)
     }
 
     /// The process that it belongs to, and that process's parent.
@@ -120,13 +103,13 @@ impl Task {
 
     /// The strings of an array that ends with a null pointer, such as `argv`.
     pub(crate) fn read_strings(self, array: RemoteAddress) -> io::Result<Vec<OsString>> {
+        let (mut pointers, mut texts) = (Window::<4096>::new(self), Window::<4096>::new(self));
         let mut strings = Vec::new();
         loop {
-            let mut pointer = [0; 8];
-            self.read(RemoteAddress(array.0.wrapping_add(8 * strings.len() as u64)), &mut pointer)?;
-            match u64::from_le_bytes(pointer) {
+            let pointer = pointers.at(RemoteAddress(array.0.wrapping_add(8 * strings.len() as u64)), 8)?;
+            match u64::from_le_bytes(*pointer.first_chunk().ok_or(io::ErrorKind::UnexpectedEof)?) {
                 0 => return Ok(strings),
-                address => strings.push(self.read_string(RemoteAddress(address), ARGUMENT_LIMIT)?),
+                address => strings.push(texts.string(RemoteAddress(address), ARGUMENT_LIMIT)?),
             }
         }
     }
@@ -172,5 +155,42 @@ impl Task {
         let process = rustix::process::pidfd_open(Pid::from_raw(self.family()?.0.0)?, PidfdFlags::empty()).ok()?;
         let socket = rustix::process::pidfd_getfd(process, descriptor, PidfdGetfdFlags::empty()).ok()?;
         rustix::net::getsockname(socket).ok()?.try_into().ok()
+    }
+}
+
+/// The stretch of a task's memory that was read last, as strings tend to lie side by side.
+struct Window<const SIZE: usize> {
+    task: Task,
+    start: RemoteAddress,
+    length: usize,
+    bytes: [u8; SIZE],
+}
+
+impl<const SIZE: usize> Window<SIZE> {
+    fn new(task: Task) -> Self {
+        Window { task, start: RemoteAddress(0), length: 0, bytes: [0; SIZE] }
+    }
+
+    /// The bytes from `address` on: `least` of them, and more if they are at hand.
+    fn at(&mut self, address: RemoteAddress, least: usize) -> io::Result<&[u8]> {
+        if (address.0.wrapping_sub(self.start.0) as usize).saturating_add(least) > self.length {
+            // The next page may not be mapped.
+            let wanted = SIZE.min((PAGE - address.0 % PAGE) as usize).max(least);
+            (self.start, self.length) = (address, self.task.read(address, &mut self.bytes[..wanted])?);
+        }
+        Ok(&self.bytes[(address.0 - self.start.0) as usize..self.length])
+    }
+
+    fn string(&mut self, address: RemoteAddress, limit: usize) -> io::Result<OsString> {
+        let mut text = Vec::new();
+        while text.len() <= limit {
+            let bytes = self.at(RemoteAddress(address.0.wrapping_add(text.len() as u64)), 1)?;
+            let end = bytes.iter().position(|&byte| byte == 0);
+            text.extend(&bytes[..end.unwrap_or(bytes.len())]);
+            if end.is_some() {
+                return Ok(OsString::from_vec(text));
+            }
+        }
+        Err(io::Error::from_raw_os_error(libc::ENAMETOOLONG))
     }
 }

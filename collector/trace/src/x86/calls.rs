@@ -24,11 +24,8 @@ const ARCH_SET_FS: u32 = 0x1002;
 /// Which uses of a call are paused. Only the low half of an argument is tested, except by `NotNull`.
 pub enum When {
     Always,
-    Masked {
-        argument: u32,
-        mask: u32,
-        value: u32,
-    },
+    /// Each argument has a value under a mask.
+    Masked(&'static [(u32, u32, u32)]),
     OneOf {
         argument: u32,
         values: &'static [u32],
@@ -52,7 +49,7 @@ pub const CALLS: &[(i64, When, Decode)] = &[
     (SYS_openat, When::Always, |c| c.at(0, opening(c.flags(2)))),
     (SYS_newfstatat, When::NamesPath { flags: 3 }, |c| c.at(0, Look(c.view(3)))),
     (SYS_statx, When::NamesPath { flags: 2 }, |c| c.at(0, Look(c.view(2)))),
-    (SYS_mmap, When::Masked { argument: 3, mask: LOADER, value: LOADER }, |c| Ok(c.library_data())),
+    (SYS_mmap, When::Masked(&[(3, LOADER, LOADER), (2, PROT_WRITE as u32, PROT_WRITE as u32)]), |c| Ok(c.library_data())),
     (SYS_arch_prctl, When::OneOf { argument: 0, values: &[ARCH_SET_FS] }, |_| Ok(vec![Event::ProgramStarts])),
     (SYS_open, When::Always, |c| c.path(0, opening(c.flags(1)))),
     (SYS_openat2, When::Always, |c| c.at(0, opening(c.word_at(c.0.arguments[2])? as i32))),
@@ -128,7 +125,7 @@ pub const CALLS: &[(i64, When, Decode)] = &[
     (SYS_exit_group, When::OneOf { argument: 0, values: &[LOADER_FAILED] }, |c| Ok(vec![Event::Exits(c.flags(0) & 0xff)])),
 
     (SYS_fork, When::Always, sensitive),
-    (SYS_clone, When::Masked { argument: 0, mask: CLONE_VM as u32, value: 0 }, sensitive),
+    (SYS_clone, When::Masked(&[(0, CLONE_VM as u32, 0)]), sensitive),
     (SYS_alarm, When::Always, sensitive),
     (SYS_setitimer, When::Always, sensitive),
     (SYS_timer_create, When::Always, sensitive),
@@ -136,7 +133,7 @@ pub const CALLS: &[(i64, When, Decode)] = &[
     (SYS_tgkill, When::Always, signals),
     (SYS_setrlimit, When::Always, sensitive),
     (SYS_prlimit64, When::NotNull { argument: 2 }, sensitive),
-    (SYS_mprotect, When::Masked { argument: 2, mask: PROT_EXEC as u32, value: PROT_EXEC as u32 }, sensitive),
+    (SYS_mprotect, When::Masked(&[(2, PROT_EXEC as u32, PROT_EXEC as u32)]), sensitive),
     (SYS_prctl, When::OneOf { argument: 0, values: &[PR_GET_SECCOMP as u32, PR_SET_SECCOMP as u32, PR_GET_NO_NEW_PRIVS as u32] }, sensitive),
     (SYS_seccomp, When::Always, |c| c.own_filter()),
     (SYS_ptrace, When::OneOf { argument: 0, values: &[PTRACE_TRACEME, PTRACE_ATTACH, PTRACE_SEIZE] }, |_| Ok(vec![Event::AttachesTracer])),
@@ -246,8 +243,7 @@ impl Call<'_> {
 
     fn library_data(&self) -> Vec<Event> {
         let [address, _, _, _, _, offset] = self.0.arguments;
-        let data = Event::LibraryData { descriptor: self.flags(4), offset, address: RemoteAddress(address) };
-        if self.flags(2) & PROT_WRITE != 0 { vec![data] } else { Vec::new() }
+        vec![Event::LibraryData { descriptor: self.flags(4), offset, address: RemoteAddress(address) }]
     }
 
     fn endpoint(&self, address: u64, length: u64, event: fn(Endpoint) -> Event) -> io::Result<Vec<Event>> {
