@@ -6,7 +6,8 @@ use crate::known::Known;
 use crate::ui;
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::SystemTime;
 use testimpact_collector::{Ignored, Inputs, Modules, Tests, discover};
 use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, System, cargo};
@@ -135,11 +136,23 @@ impl Workspace {
 
     fn build_with(&self, options: &BuildOptions) -> Result<Current> {
         let started = SystemTime::now();
-        let mut built = self.project.build(options, &self.settings)?;
+        let mut built = self.build_and_analyse_meanwhile(options)?;
         if built.suites.is_empty() && self.project.system == System::Custom {
             Known::add_collected_suites(self, &mut built);
         }
         self.analyse(built, started)
+    }
+
+    /// Fills the cache of analyses with each program that is finished while others are still being built.
+    fn build_and_analyse_meanwhile(&self, options: &BuildOptions) -> Result<Built, HarnessError> {
+        let ((linked, queue), has_ended) = (mpsc::channel(), &AtomicBool::new(false));
+        std::thread::scope(move |scope| {
+            let queue = queue.into_iter().take_while(|_| !has_ended.load(Ordering::Relaxed));
+            scope.spawn(|| queue.for_each(|(module, roots)| _ = self.inputs(&[module], &roots)));
+            let built = self.project.build(options, &self.settings, &|module, roots| _ = linked.send((module, roots)));
+            has_ended.store(true, Ordering::Relaxed);
+            built
+        })
     }
 
     pub fn analyse(&self, built: Built, started: SystemTime) -> Result<Current> {

@@ -194,3 +194,13 @@ fn a_store_of_format_1_opens_whole() {
     assert_eq!(listed(&project.json("compare")), ["broken", "left"]);
     assert!(project.ok("export right").out.contains(r#""name":"right","path":"main.c""#));
 }
+
+#[test]
+fn debug_information_that_overflows_the_address_space_does_no_harm() {
+    // One function that starts at the last address, and is two bytes long.
+    let source = r#"__asm__(".pushsection .debug_abbrev; .byte 1,0x11,1,0,0, 2,0x2e,0,0x11,1,0x12,7,0,0, 0; .popsection;"
+        ".pushsection .debug_info; .long 26; .short 4; .long 0; .byte 8,1,2; .quad -1,2; .byte 0; .popsection");
+        int main(void) { return 0; }"#;
+    let project = Project::c(source, "-g0", &["only"]);
+    assert_eq!((project.ran(""), project.selected()), (vec!["only".to_owned()], vec![]));
+}

@@ -178,9 +178,9 @@ fn an_outside_service_depends_on_everything_until_it_is_declared() {
 #[test]
 fn doctests_follow_their_sources_and_their_dependencies() {
     let project = Project::new(&[
-        ("Cargo.toml", "[workspace]\nmembers = ['base', 'top', 'apart']\nresolver = '2'"),
+        ("Cargo.toml", "[workspace]\nmembers = ['base', 'top', 'apart', 'tool']\nresolver = '2'"),
         ("base/Cargo.toml", "[package]\nname = 'base'\nedition = '2021'\n[lib]\ndoctest = false"),
-        ("base/src/lib.rs", "pub fn generic<T>(_: T) -> u32 { 1 }"),
+        ("base/src/lib.rs", "pub fn generic<T>(_: T) -> u32 { if cfg!(a) { 1 } else { 3 } }"),
         ("apart/Cargo.toml", "[package]\nname = 'apart'\nedition = '2021'\n[lib]\ndoctest = false"),
         ("apart/src/lib.rs", ""),
         ("top/Cargo.toml", "[package]\nname = 'top'\nedition = '2021'\n[dependencies]\nbase.path = '../base'"),
@@ -189,12 +189,19 @@ fn doctests_follow_their_sources_and_their_dependencies() {
             "//! ```\n//! assert_eq!(base::generic(()).to_string(), std::fs::read_to_string(\"one.txt\").unwrap());\n//! ```",
         ),
         ("top/one.txt", "1"),
+        ("base/build.rs", r#"fn main() { println!("cargo:rustc-check-cfg=cfg(a, b)\ncargo:rustc-cfg=a") }"#),
+        ("tool/Cargo.toml", "[package]\nname = 'tool'\nedition = '2021'"),
+        ("tool/build.rs", r#"fn main() { println!("cargo:rustc-env=REVISION=1") }"#),
+        ("tool/src/main.rs", "fn main() {}"),
     ]);
     assert_eq!(project.ran(""), ["doctests"]);
     project
         .sh("touch base/src/lib.rs top/src/lib.rs; echo 'pub fn new() {}' > apart/src/lib.rs; echo x > top/notes.md");
+    project.edit("tool/build.rs", "=1", "=2");
     assert_eq!(project.selected(), NONE);
-    for (path, old, new) in [("base/src/lib.rs", "{ 1 }", "{ 2 }"), ("top/one.txt", "1", "2")] {
+    for (path, old, new) in
+        [("base/src/lib.rs", "{ 1 }", "{ 2 }"), ("top/one.txt", "1", "2"), ("base/build.rs", "cfg=a", "cfg=b")]
+    {
         project.edit(path, old, new);
         assert_eq!(project.selected(), ["doctests"]);
         project.edit(path, new, old);

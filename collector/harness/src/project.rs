@@ -135,7 +135,7 @@ impl Project {
         }))
     }
 
-    pub fn build(&self, options: &BuildOptions, settings: &Settings) -> Result<Built, HarnessError> {
+    pub fn build(&self, options: &BuildOptions, settings: &Settings, linked: Linked) -> Result<Built, HarnessError> {
         if self.system != System::Cargo && !options.cargo.arguments.is_empty() {
             return Err(HarnessError::Usage(format!(
                 "`{}` is an option of Cargo, which does not build this project",
@@ -143,7 +143,7 @@ impl Project {
             )));
         }
         let mut built = match self.system {
-            System::Cargo => cargo::build(self, options)?,
+            System::Cargo => cargo::build(self, options, linked)?,
             System::CMake => cmake::build(self, options)?,
             System::Custom => custom::build(self, options, settings)?,
         };
@@ -216,6 +216,9 @@ impl Project {
         Roots::new(folders.into_iter().filter_map(|(root, folder)| Some((root, folder?))))
     }
 }
+
+/// Told of a module that is ready while the build goes on, with the roots that the build is likely to have.
+pub type Linked<'a> = &'a dyn Fn(ModuleFile, Roots);
 
 pub(crate) fn own_environment() -> Arc<Environment> {
     Arc::new(std::env::vars_os().collect())

@@ -14,13 +14,14 @@ use std::sync::Arc;
 use testimpact_schemas::{Digest, Hasher, ModuleKey, Root, Roots, TestId, TestKind, file};
 
 #[derive(Deserialize)]
-struct Artifact {
+pub(super) struct Artifact {
     package_id: String,
     manifest_path: PathBuf,
     target: Target,
     profile: Profile,
     filenames: Vec<PathBuf>,
     executable: Option<PathBuf>,
+    fresh: bool,
 }
 
 #[derive(Deserialize)]
@@ -51,6 +52,10 @@ impl Artifact {
         self.target.kind.first().map_or("", String::as_str)
     }
 
+    fn is_library(&self) -> bool {
+        !matches!(self.kind(), "bin" | "example" | "test" | "bench" | "custom-build")
+    }
+
     /// Named as nextest names it.
     fn suite(&self) -> String {
         let (package, name) = (self.package(), &self.target.name);
@@ -61,11 +66,11 @@ impl Artifact {
         }
     }
 
-    fn module(&self) -> Option<ModuleFile> {
+    pub fn module(&self) -> Option<ModuleFile> {
         let library = || {
             self.filenames.iter().find(|path| path.extension() == Some("so".as_ref()) && self.kind() != "proc-macro")
         };
-        let path = self.executable.as_ref().or_else(library)?.clone();
+        let path = self.executable.as_ref().or_else(library).filter(|_| self.kind() != "custom-build")?.clone();
         let is_suite = self.profile.test || matches!(self.kind(), "test" | "bench");
         let key = match self.kind() {
             _ if is_suite => self.suite(),
@@ -85,7 +90,8 @@ pub(super) struct Description {
 }
 
 impl Description {
-    pub fn read(output: impl Read) -> Result<Description, HarnessError> {
+    /// Tells `rebuilt` of each artifact that Cargo has just finished.
+    pub fn read(output: impl Read, rebuilt: &dyn Fn(&Artifact)) -> Result<Description, HarnessError> {
         let unreadable =
             |error: &dyn std::fmt::Display| HarnessError::Unreadable(format!("cannot read Cargo's messages: {error}"));
         let mut description = Description::default();
@@ -94,6 +100,7 @@ impl Description {
         while output.read_until(b'\n', &mut line).map_err(|it| unreadable(&it))? > 0 {
             if line.starts_with(br#"{"reason":"compiler-artifact""#) {
                 description.artifacts.push(serde_json::from_slice(&line).map_err(|it| unreadable(&it))?);
+                description.artifacts.last().into_iter().filter(|artifact| !artifact.fresh).for_each(rebuilt);
             } else if line.starts_with(br#"{"reason":"build-script-executed""#) {
                 description.script_outputs.push(line.clone());
             } else if let Some(length) = line.strip_prefix(shim::HEADER.as_bytes()) {
@@ -141,22 +148,9 @@ impl Description {
         self.artifacts.is_empty()
     }
 
-    fn roots(&self, project: &Project, options: &Options) -> Roots {
-        let outputs = self.artifacts.iter().filter_map(|artifact| artifact.filenames.first());
-        let marked = outputs
-            .take(1)
-            .find_map(|output| output.ancestors().take(7).find(|it| it.join(".rustc_info.json").exists()));
-        let build = marked.map_or_else(|| super::usual_build_folder(project, options), Path::to_owned);
-        let cargo = self.reports.iter().flat_map(|report| &report.environment).find(|variable| variable.0 == "CARGO");
-        let toolchain = cargo
-            .and_then(|variable| Path::new(&variable.1).ancestors().nth(2))
-            .filter(|it| it.join("lib/rustlib").is_dir());
-        project.roots(Some(&build), toolchain)
-    }
-
     pub fn modules(&self) -> Vec<ModuleFile> {
         let mut modules: Vec<ModuleFile> = Vec::new();
-        for mut module in self.artifacts.iter().filter(|it| it.kind() != "custom-build").filter_map(Artifact::module) {
+        for mut module in self.artifacts.iter().filter_map(Artifact::module) {
             if !modules.iter().any(|known| known.path == module.path) {
                 while modules.iter().any(|known| known.key == module.key) {
                     module.key.0.push('\'');
@@ -173,7 +167,7 @@ impl Description {
         options: &Options,
         configured: &Configured,
     ) -> Result<Built, HarnessError> {
-        let roots = self.roots(project, options);
+        let roots = roots(self.artifacts.first(), &self.reports, project, options);
         let modules = self.modules();
         let own = self
             .artifacts
@@ -279,7 +273,12 @@ impl Description {
         let variable = |name: &str| suite.environment.get(OsStr::new(name)).cloned().unwrap_or_default();
         let beside_cargo = Some(Path::new(&variable("CARGO")).with_file_name("rustdoc")).filter(|path| path.is_file());
         // What a build script told Cargo reaches a dependency's code without being in any file that rustdoc reads.
-        let scripts = self.script_outputs.iter().map(|line| Digest::of(roots.embedded().neutralise(line)));
+        let is_of_library = |line: &&Vec<u8>| {
+            let Ok(script) = serde_json::from_slice::<ScriptOutput>(line) else { return true };
+            self.artifacts.iter().any(|it| it.package_id == script.package_id && it.is_library())
+        };
+        let scripts = self.script_outputs.iter().filter(is_of_library);
+        let scripts = scripts.map(|line| Digest::of(roots.embedded().neutralise(line)));
         Suite {
             name: format!("doc:{}", variable("CARGO_PKG_NAME").display()),
             whole_name: "doctests".into(),
@@ -291,6 +290,17 @@ impl Description {
             ..suite
         }
     }
+}
+
+pub(super) fn roots(artifact: Option<&Artifact>, reports: &[Report], project: &Project, options: &Options) -> Roots {
+    let output = artifact.and_then(|artifact| artifact.filenames.first());
+    let marked = output.and_then(|output| output.ancestors().take(7).find(|it| it.join(".rustc_info.json").exists()));
+    let build = marked.map_or_else(|| super::usual_build_folder(project, options), Path::to_owned);
+    let cargo = reports.iter().flat_map(|report| &report.environment).find(|variable| variable.0 == "CARGO");
+    let toolchain = cargo
+        .and_then(|variable| Path::new(&variable.1).ancestors().nth(2))
+        .filter(|it| it.join("lib/rustlib").is_dir());
+    project.roots(Some(&build), toolchain)
 }
 
 fn runner_for(configured: &Configured, is_target: impl Fn(&str) -> bool) -> Vec<OsString> {

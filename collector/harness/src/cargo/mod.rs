@@ -11,8 +11,8 @@ pub use consulted::Consulted;
 pub use sources::Sources;
 
 use crate::HarnessError;
-use crate::project::{BuildOptions, Built, ModuleFile, Project, failure, relay};
-use describe::Description;
+use crate::project::{BuildOptions, Built, Linked, ModuleFile, Project, failure, relay};
+use describe::{Artifact, Description};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -151,10 +151,10 @@ pub fn build_programs(project: &Project, options: &BuildOptions) -> Result<Vec<M
             _ => _ = command.arg(argument),
         }
     }
-    Ok(converse(command, options)?.modules())
+    Ok(converse(command, options, &|_| {})?.modules())
 }
 
-pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, HarnessError> {
+pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -> Result<Built, HarnessError> {
     let configured = Configured::load(project, &options.cargo).map_err(|error| {
         let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
         HarnessError::BuildFailed(format!("{error}{cause}"))
@@ -166,9 +166,14 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
     if let Some(remembered) = memory.recall() {
         let mut command = options.cargo.command("test", project, options.colour);
         command.arg("--no-run").args(&options.cargo.arguments);
-        let mut description = converse(command, options)?;
-        if description.digest(project) == remembered.build {
-            description.reports = remembered.into_reports();
+        let (digest, reports) = (remembered.build, remembered.into_reports());
+        let mut description = converse(command, options, &|artifact| {
+            if let Some(module) = artifact.module() {
+                linked(module, describe::roots(Some(artifact), &reports, project, &options.cargo));
+            }
+        })?;
+        if description.digest(project) == digest {
+            description.reports = reports;
             return description.into_built(project, &options.cargo, &configured);
         }
     }
@@ -181,7 +186,7 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
         .env("RUSTDOC", &own_program)
         .env(shim::REAL_RUSTDOC, configured.rustdoc.as_deref().unwrap_or("rustdoc".as_ref()));
     let started = std::time::SystemTime::now();
-    let description = converse(command, options)?;
+    let description = converse(command, options, &|_| {})?;
     // A change since Cargo started may or may not be in the reports.
     let is_settled = |path: &PathBuf| path.metadata().and_then(|it| it.modified()).map_or(true, |time| time < started);
     if can_remember && description.settings_files(project).iter().all(is_settled) {
@@ -191,12 +196,16 @@ pub(crate) fn build(project: &Project, options: &BuildOptions) -> Result<Built, 
 }
 
 /// Runs Cargo, reading its messages and relaying what it says to people.
-fn converse(mut command: Command, options: &BuildOptions) -> Result<Description, HarnessError> {
+fn converse(
+    mut command: Command,
+    options: &BuildOptions,
+    rebuilt: &dyn Fn(&Artifact),
+) -> Result<Description, HarnessError> {
     let mut child = command.spawn().map_err(HarnessError::missing(&command))?;
     let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
     let (description, held) = std::thread::scope(|scope| {
         let held = scope.spawn(|| relay(stderr, options, is_news));
-        (Description::read(stdout), held.join().unwrap_or_default())
+        (Description::read(stdout, rebuilt), held.join().unwrap_or_default())
     });
     if child.wait().is_ok_and(|status| status.success()) {
         return description;
