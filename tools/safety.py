@@ -8,13 +8,16 @@ Exits with 1 if a failing test was missed.
 import json
 import random
 import re
+import shutil
+import statistics
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import TESTIMPACT, failures, is_cargo, must, parser, select
+from common import TESTIMPACT, call, failures, is_cargo, must, parser, select
 
 SOURCES = (".rs", ".c", ".cc", ".cpp", ".h", ".hpp")
 NOT_DATA = (".md", ".toml", ".lock", ".yml", ".yaml", ".cmake", ".in", ".sh", ".py", ".rb", ".bazel")
@@ -75,11 +78,29 @@ def other_edits(checkout: Path) -> Iterator[Edit]:
             yield Edit("data file", path, len(text) // 2, len(text) // 2 + 1, "~")
 
 
+def first_failures(checkout: Path, flags: list[str], limit: float) -> tuple[float, float] | None:
+    """Our seconds and nextest's from the end of the build to the first failure. The records are put back as they were."""
+    no_op, store = ["cargo", "test", "--no-run", *flags], checkout / ".testimpact"
+    if call(no_op, checkout).code != 0:
+        return None
+    with tempfile.TemporaryDirectory() as scratch:
+        kept = shutil.copytree(store, Path(scratch) / "store")
+        ours = call([TESTIMPACT, "run", "-q", "--fail-fast", *flags], checkout, limit)
+        shutil.rmtree(store)
+        shutil.move(kept, store)
+    if ours.code != 1:
+        return None
+    theirs = call(["cargo", "nextest", "run", "--max-fail=1:immediate", *flags], checkout, limit)
+    cargo = call(no_op, checkout).seconds
+    return (ours.seconds - cargo, theirs.seconds - cargo) if theirs.code else None
+
+
 def main() -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--edits", type=int, default=sys.maxsize, help="stop after this many edits that fail a test")
     arguments.add_argument("--files", default="", metavar="REGEX", help="edit only the files whose paths match")
     arguments.add_argument("--limit", type=float, default=20, help="seconds after which a suite counts as hung")
+    arguments.add_argument("--first-failure", action="store_true", help="also time the first failure beside nextest's")
     arguments.add_argument("--seed", type=int, default=1)
     options, flags = arguments.parse_known_args()
     checkout = options.checkout
@@ -96,6 +117,7 @@ def main() -> int:
     generator = random.Random(options.seed)
     counts: Counter[str] = Counter()
     killed: Counter[str] = Counter()
+    times: list[tuple[float, float]] = []
     while pools and killed.total() < options.edits:
         kind = generator.choices(list(pools), [12 if it == "cargo-mutants" else 3 if it == "operator" else 1 for it in pools])[0]
         edit = pools[kind].pop(generator.randrange(len(pools[kind])))
@@ -103,6 +125,9 @@ def main() -> int:
         original = read(edit.path)
         try:
             write(edit.path, original[:edit.start] + edit.text + original[edit.end:])
+            if options.first_failure and (pair := first_failures(checkout, flags, options.limit)):
+                times.append(pair)
+                print(f"{edit.path.relative_to(checkout)}: {pair[0]:.2f} s, nextest {pair[1]:.2f} s", flush=True)
             selection = select(checkout, flags)
             everything = selection and select(checkout, ["--all", *flags])
             if not selection or not everything:
@@ -116,6 +141,7 @@ def main() -> int:
             tests = [test for test in selection["tests"] if test["kind"] != "doctest"]
             killed[kind] += bool(missed or failures(checkout, flags, tests, options.limit, first=True))
             counts.update({"built": 1, "selected": len(chosen), "tests": selection["total"], "missed": bool(missed)})
+            print(f"{killed.total()} of {counts['built']} edits failed a test", end="\r", file=sys.stderr, flush=True)
             if missed:
                 line = original.count("\n", 0, edit.start) + 1
                 print(f"MISSED {kind} at {edit.path}:{line}, {original[edit.start:edit.end][:60]!r} -> {edit.text!r}: "
@@ -125,6 +151,10 @@ def main() -> int:
     kinds = ", ".join(f"{number} {kind}" for kind, number in killed.most_common() if number)
     print(f"{checkout.name} {' '.join(flags)}: {counts['built']} edits built, {killed.total()} failed a test ({kinds}); "
           f"{counts['missed']} missed a failing test; {counts['selected'] / max(counts['tests'], 1):.0%} of tests selected")
+    if times:
+        ours, theirs = (statistics.median(column) for column in zip(*times))
+        print(f"first failure: {ours / theirs:.2f}x nextest's over {len(times)} edits (medians {ours:.2f} s and {theirs:.2f} s; "
+              f"median ratio {statistics.median(own / other for own, other in times):.2f})")
     return 1 if counts["missed"] else 0
 
 
