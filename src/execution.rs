@@ -11,7 +11,7 @@ use crate::unreached::Rebuilt;
 use crate::workspace::{Current, Recorded, Workspace};
 use anyhow::Result;
 use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 use testimpact_collector::{Cancel, Finished, Job, Observer, Progress, Recorder, Roles, RunOptions};
 use testimpact_schemas::impact::{Evidence, Outcome, Run};
@@ -67,7 +67,13 @@ impl Execution<'_> {
         let Execution { workspace, current, recorded, .. } = *self;
         let (style, started) = (ui::style(), Instant::now());
         let rebuilt = Rebuilt::new(workspace, current);
-        let selection = selected.report(workspace, rebuilt.unreached(&recorded.history, &selected.choice.changed));
+        let unreached = LazyLock::new(|| rebuilt.unreached(&recorded.history, &selected.choice.changed));
+        // Unless it is shown first, the tests need not wait for it.
+        let mut selection = selected.report(workspace);
+        let is_shown_first = style.json || style.verbose;
+        if is_shown_first {
+            selection.add_unreached(&unreached);
+        }
         let jobs = selected.chosen().filter_map(|(entry, chosen)| {
             Some(Job {
                 test: entry.test?,
@@ -83,6 +89,7 @@ impl Execution<'_> {
 
         let (observer, options) = (Observer::new(&current.inputs), self.options());
         let housekeeping = || {
+            LazyLock::force(&unreached);
             Known::remember(workspace, &current.tests.tests, current.outside_packages(), Default::default());
             rebuilt.mark_seen();
             // A build that is not stored is made again when it is needed.
@@ -113,6 +120,9 @@ impl Execution<'_> {
             (finished, outcome)
         };
 
+        if !is_shown_first {
+            selection.add_unreached(&unreached);
+        }
         let passed = finished.iter().filter(|test| test.outcome == Outcome::Passed).count();
         let (failed, unfinished, seconds) =
             (finished.len() - passed, jobs.len() - finished.len(), started.elapsed().as_secs_f64());

@@ -219,7 +219,7 @@ impl<'a> Selected<'a> {
             .fold(0.0, |sum, seconds| sum + f64::from(seconds))
     }
 
-    pub fn report(&self, workspace: &Workspace, unreached: Vec<Reason>) -> Selection {
+    pub fn report(&self, workspace: &Workspace) -> Selection {
         let tests: Vec<_> = self
             .chosen()
             .map(|(entry, chosen)| {
@@ -231,14 +231,13 @@ impl<'a> Selected<'a> {
             Some(_) => Mode::All,
             None => Mode::Direct,
         };
-        let changed = self.choice.changed.iter().chain(&unreached).cloned().collect();
         Selection {
             schema: SCHEMA,
             mode,
             reason: self.everything.clone(),
             total: self.entries.len(),
-            changed,
-            unreached,
+            changed: self.choice.changed.clone(),
+            unreached: Vec::new(),
             tests,
             shards: None,
         }

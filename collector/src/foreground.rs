@@ -1,8 +1,8 @@
 //! Runs the user's own command under observation, with its own terminal, output and exit status.
 
-use crate::CollectorError;
 use crate::cancel::Cancel;
 use crate::observer::explain_refusal;
+use crate::{CollectorError, surviving};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::Signal;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
@@ -67,25 +67,26 @@ impl Foreground {
         let (keeper, finished) = (Keeper::start(None)?, Cancel::new()?);
         let launch = Launch::new(command.envs(std::env::vars_os()))?;
         let status = std::thread::scope(|scope| {
-            if let Some(listener) = self.listener.as_ref().filter(|_| attendant.is_parallel()) {
-                let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-                for _ in 1..threads {
-                    scope.spawn(|| {
-                        while !finished.is_set()
-                            && wait_for([Some(listener.as_fd()), Some(finished.as_fd())], None).is_ok()
-                        {
-                            self.answer(attendant);
-                        }
-                    });
-                }
-            }
-            let status = self.see_through(launch, &keeper, attendant);
+            let parallel = self.listener.as_ref().filter(|_| attendant.is_parallel());
+            let threads =
+                parallel.map_or(1, |_| std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS));
+            let help = || surviving(|| self.help(&finished, attendant)).inspect_err(|_| finished.set());
+            let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(help)).collect();
+            let status = surviving(|| self.see_through(launch, &keeper, &finished, attendant));
             finished.set();
-            status
-        });
+            helpers.into_iter().flat_map(|helper| helper.join()).collect::<io::Result<()>>().and(status)
+        })?;
         // Whatever outlives the command still has its calls answered.
         self.listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
-        status
+        Ok(status)
+    }
+
+    fn help(&self, finished: &Cancel, attendant: &dyn Attendant) -> io::Result<()> {
+        while !finished.is_set() {
+            wait_for([self.listener.as_ref().map(AsFd::as_fd), Some(finished.as_fd())], None)?;
+            self.answer(attendant);
+        }
+        Ok(())
     }
 
     /// Answers a call, unless another thread has taken it.
@@ -99,7 +100,13 @@ impl Foreground {
         if call.task == self.spawner.task { listener.resume(&call) } else { attendant.call(listener, &call) }
     }
 
-    fn see_through(&self, launch: Launch, keeper: &Keeper, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
+    fn see_through(
+        &self,
+        launch: Launch,
+        keeper: &Keeper,
+        broken: &Cancel,
+        attendant: &dyn Attendant,
+    ) -> io::Result<ExitStatus> {
         let (reader, writer) = UnixStream::pair()?;
         let mut signals = SignalDelivery::with_pipe(reader, writer, SignalOnly, [SIGINT, SIGQUIT, SIGTERM, SIGHUP])?;
         self.spawner.spawn(launch);
@@ -111,8 +118,12 @@ impl Foreground {
                 Some(self.spawner.as_fd()),
                 process.map(|_| signals.get_read().as_fd()),
                 other,
+                Some(broken.as_fd()),
             ];
-            let [calls, reported, signalled, woken] = wait_for(sources, limit)?;
+            let [calls, reported, signalled, woken, _] = wait_for(sources, limit)?;
+            if broken.is_set() {
+                return Err(io::ErrorKind::Interrupted.into());
+            }
             if calls.contains(PollFlags::IN) {
                 self.answer(attendant);
             }

@@ -46,7 +46,7 @@ pub use self_test::self_test;
 pub use session::Footprint;
 pub use snapshot::{SnapshotSource, snapshot};
 pub use stillness::Stillness;
-pub use testimpact_trace::keeper;
+pub use testimpact_trace::{Group, keeper};
 
 use std::path::PathBuf;
 
@@ -68,7 +68,13 @@ impl CollectorError {
     }
 }
 
-/// A thread that panicked with the lock ends the command when it is joined.
+/// A thread that panicked with the lock is reported by [`surviving`].
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Turns a panic, which has been printed, into an error. Paused tests and other threads would wait for its thread for ever.
+fn surviving<T>(work: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {
+    let work = std::panic::AssertUnwindSafe(work);
+    std::panic::catch_unwind(work).unwrap_or_else(|_| Err(std::io::Error::other("a fault in testimpact itself")))
 }

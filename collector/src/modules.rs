@@ -63,7 +63,7 @@ pub struct Module {
 fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots) -> Option<(Analysis, Option<Framework>)> {
     let bytes = map_file(&File::open(path).ok()?).ok()?;
     let debug = debug_file(path, &bytes);
-    let analysis = analyse(&bytes, debug.as_deref(), roots)
+    let analysis = crate::surviving(|| analyse(&bytes, debug.as_deref(), roots).map_err(std::io::Error::other))
         .unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
     let framework = Framework::detect(&bytes);
     (FileStamp::of(path) == Some(stamp)).then_some((analysis, framework))

@@ -199,7 +199,7 @@ impl<'a> Run<'a> {
     fn work(&self, keeper: &Keeper) {
         let (mut worker, mut spare) = (Worker::new(keeper, self.cancel), SpareMaps::default());
         while let Some(job) = self.next() {
-            if let Err(error) = self.run_job(job, &mut worker, &mut spare) {
+            if let Err(error) = crate::surviving(|| self.run_job(job, &mut worker, &mut spare)) {
                 self.cancel.set();
                 let mut state = self.state();
                 state.error.get_or_insert(error);

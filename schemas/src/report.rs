@@ -201,6 +201,12 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Adds changes that no test reaches.
+    pub fn add_unreached(&mut self, changes: &[Reason]) {
+        self.changed.extend_from_slice(changes);
+        self.unreached.extend_from_slice(changes);
+    }
+
     pub fn of_none(total: usize) -> Selection {
         let (changed, unreached, tests) = Default::default();
         Selection { schema: SCHEMA, mode: Mode::None, reason: None, total, changed, unreached, tests, shards: None }

@@ -55,7 +55,8 @@ pub fn run(args: &Args) -> Result<Exit> {
     }
     let unreached = Rebuilt::new(workspace, current).unreached(&recorded.history, &selected.choice.changed);
     let shards = shard::worth_starting(&timings.into_values().collect::<Vec<_>>());
-    let selection = Selection { shards: Some(shards), ..selected.report(workspace, unreached) };
+    let mut selection = Selection { shards: Some(shards), ..selected.report(workspace) };
+    selection.add_unreached(&unreached);
     ui::json(&selection);
     if ui::style().verbose {
         selection::describe_changes(&selection);

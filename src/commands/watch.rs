@@ -15,7 +15,8 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
-use testimpact_collector::{Cancel, Inputs, Watched};
+use testimpact_collector::keeper::Keeper;
+use testimpact_collector::{Cancel, Group, Inputs, Watched};
 use testimpact_schemas::report::Event;
 
 /// A burst of changes has ended when there has been none for this long.
@@ -51,6 +52,8 @@ struct Watch {
     sender: Sender<Happening>,
     happenings: Receiver<Happening>,
     round: Option<Pid>,
+    /// Ends the round if we are killed.
+    keeper: Keeper,
     stopped: bool,
     /// How many rounds in a row were cancelled, and what changed under the last.
     strikes: u32,
@@ -82,6 +85,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         sender,
         happenings,
         round: None,
+        keeper: Keeper::start(None)?,
         stopped: false,
         strikes: 0,
         cancelled_by: BTreeSet::new(),
@@ -180,6 +184,8 @@ impl Watch {
             .process_group(0)
             .spawn()?;
         self.round = Some(Pid::from_child(&child));
+        let group = Group(child.id() as i32);
+        self.keeper.guard(group);
         let ended = self.sender.clone();
         let waiter = std::thread::spawn(move || child.wait().inspect(|_| _ = ended.send(Happening::RoundEnded)));
 
@@ -203,6 +209,7 @@ impl Watch {
             }
             meanwhile.extend(new);
         }
+        self.keeper.release(group);
         self.strikes = if cancelled { self.strikes + 1 } else { 0 };
         self.cancelled_by = if cancelled { meanwhile.clone() } else { BTreeSet::new() };
         let status = waiter.join().map_err(|_| anyhow!("lost the round's process"))??;

@@ -202,5 +202,6 @@ fn debug_information_that_overflows_the_address_space_does_no_harm() {
         ".pushsection .debug_info; .long 26; .short 4; .long 0; .byte 8,1,2; .quad -1,2; .byte 0; .popsection");
         int main(void) { return 0; }"#;
     let project = Project::c(source, "-g0", &["only"]);
-    assert_eq!((project.ran(""), project.selected()), (vec!["only".to_owned()], vec![]));
+    assert_eq!(project.ok("run").says("1 passed").err, "");
+    assert_eq!(project.selected(), NONE);
 }

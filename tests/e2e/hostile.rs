@@ -135,12 +135,35 @@ fn ctrl_c_keeps_what_finished_and_a_kill_ends_the_tests() {
 }
 
 #[test]
-fn killing_collect_ends_all_that_its_command_started() {
-    let project = hostile(&["hangs"]);
-    project.ok("select");
-    let mut collect = project.start("collect -- sh -c 'setsid -w out/main hangs; true'", "log");
-    eventually("the test hangs", || project.root.join("child").exists() && project.read("child").ends_with('\n'));
-    collect.signal(Signal::KILL);
-    collect.wait();
-    eventually("nothing is left", || project.processes().is_empty());
+fn killing_collect_or_watch_ends_all_that_they_started() {
+    for command in ["collect -- sh -c 'setsid -w out/main hangs; true'", "watch"] {
+        let project = hostile(&["hangs"]);
+        project.ok("select");
+        let mut ours = project.start(command, "log");
+        eventually("the test hangs", || project.root.join("child").exists() && project.read("child").ends_with('\n'));
+        ours.signal(Signal::KILL);
+        ours.wait();
+        eventually("nothing is left", || project.processes().is_empty());
+    }
+}
+
+#[test]
+fn a_kernel_without_the_newer_seccomp_flags_records_all_the_same() {
+    // Refuses WAIT_KILLABLE_RECV (5.19) and the listener's SET_FLAGS (6.6), as kernels before them do.
+    let older = r#"#define LOAD(offset) BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset)
+        #define SKIP(test, value, yes, no) BPF_JUMP(BPF_JMP | test | BPF_K, value, yes, no)
+        int main(int c, char **argv) {
+            struct sock_filter steps[] = {
+                LOAD(0), SKIP(BPF_JEQ, SYS_seccomp, 0, 2), LOAD(24), SKIP(BPF_JSET, 32, 3, 4),
+                SKIP(BPF_JEQ, SYS_ioctl, 0, 3), LOAD(24), SKIP(BPF_JEQ, 0x40082104, 0, 1),
+                BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EINVAL), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+            struct sock_fprog program = {9, steps};
+            return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, 2, &program) || execvp(argv[1], argv + 1);
+        }"#;
+    let project = hostile(&["children", "idle", "threads"]);
+    project.write("../older.c", &format!("{C}{older}"));
+    project.sh("cc -w ../older.c -o ../older && ../older testimpact run");
+    assert_eq!(project.selected(), NONE);
+    project.edit("main.c", "int leaf(void) { return 0; }", "int leaf(void) { return 1; }");
+    assert_eq!(project.selected(), ["children", "threads"]);
 }
