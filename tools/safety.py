@@ -6,12 +6,14 @@ testimpact. The checkout has to be a clean git work tree; a CMake one has to be 
 Exits with 1 if a failing test was missed.
 """
 import json
+import os
 import random
 import re
 import shutil
 import statistics
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from pathlib import Path
 
 from common import TESTIMPACT, call, failures, is_cargo, must, parser, select
 
+BUILD_SECONDS = 30
 SOURCES = (".rs", ".c", ".cc", ".cpp", ".h", ".hpp")
 NOT_DATA = (".md", ".toml", ".lock", ".yml", ".yaml", ".cmake", ".in", ".sh", ".py", ".rb", ".bazel")
 OPERATORS = {"==": "!=", "!=": "==", "<=": "<", ">=": ">", "<": "<=", ">": ">=", "+": "-", "-": "+", "&&": "||", "||": "&&"}
@@ -78,24 +81,32 @@ def other_edits(checkout: Path) -> Iterator[Edit]:
             yield Edit("data file", path, len(text) // 2, len(text) // 2 + 1, "~")
 
 
-def first_failures(checkout: Path, flags: list[str], limit: float) -> tuple[float, float] | None:
+def clock_builds(scratch: Path) -> Path:
+    """Wraps the Cargo that both runners call. Returns the file in which it notes when each build ends."""
+    wrapper = scratch / "cargo"
+    wrapper.write_text('#!/bin/sh\nunset CARGO\ncargo "$@" || exit\ncase "$*" in *--no-run*) date +%s.%N >> "$0.ends"; esac\n')
+    wrapper.chmod(0o755)
+    os.environ["CARGO"] = str(wrapper)
+    return scratch / "cargo.ends"
+
+
+def first_failures(checkout: Path, flags: list[str], ends: Path, limit: float) -> tuple[float, float] | None:
     """Our seconds and nextest's from the end of the build to the first failure. The records are put back as they were."""
-    no_op, store = ["cargo", "test", "--no-run", *flags], checkout / ".testimpact"
-    if call(no_op, checkout).code != 0:
-        return None
-    with tempfile.TemporaryDirectory() as scratch:
-        kept = shutil.copytree(store, Path(scratch) / "store")
-        ours = call([TESTIMPACT, "run", "-q", "--fail-fast", *flags], checkout, limit)
-        shutil.rmtree(store)
-        shutil.move(kept, store)
-    if ours.code != 1:
-        return None
-    theirs = call(["cargo", "nextest", "run", "--max-fail=1:immediate", *flags], checkout, limit)
-    cargo = call(no_op, checkout).seconds
-    return (ours.seconds - cargo, theirs.seconds - cargo) if theirs.code else None
+    def after_build(command: list[str], failed: int) -> float | None:
+        ends.write_text("")
+        code = call([*command, *flags], checkout, limit + BUILD_SECONDS).code
+        return time.time() - float(ends.read_text().split()[0]) if code == failed else None
+
+    store = checkout / ".testimpact"
+    kept = shutil.copytree(store, ends.with_name("store"))
+    ours = after_build([TESTIMPACT, "run", "-q", "--fail-fast"], 1)
+    shutil.rmtree(store)
+    shutil.move(kept, store)
+    theirs = ours and after_build(["cargo", "nextest", "run", "--max-fail=1:immediate"], 100)
+    return (ours, theirs) if ours and theirs else None
 
 
-def main() -> int:
+def main(scratch: Path) -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--edits", type=int, default=sys.maxsize, help="stop after this many edits that fail a test")
     arguments.add_argument("--files", default="", metavar="REGEX", help="edit only the files whose paths match")
@@ -106,6 +117,7 @@ def main() -> int:
     checkout = options.checkout
     if must(["git", "status", "--porcelain", "-uno"], checkout).out:
         raise SystemExit(f"{checkout} has uncommitted changes")
+    ends = clock_builds(scratch) if options.first_failure else None
     must([TESTIMPACT, "run", "-q", *flags], checkout)
     for test in (select(checkout, flags) or {})["tests"]:
         print(f"selected with no change: {test['id']}: {test['reasons'][0]['name']}")
@@ -125,7 +137,7 @@ def main() -> int:
         original = read(edit.path)
         try:
             write(edit.path, original[:edit.start] + edit.text + original[edit.end:])
-            if options.first_failure and (pair := first_failures(checkout, flags, options.limit)):
+            if ends and (pair := first_failures(checkout, flags, ends, options.limit)):
                 times.append(pair)
                 print(f"{edit.path.relative_to(checkout)}: {pair[0]:.2f} s, nextest {pair[1]:.2f} s", flush=True)
             selection = select(checkout, flags)
@@ -159,4 +171,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as folder:
+        sys.exit(main(Path(folder)))
