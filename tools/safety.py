@@ -102,7 +102,7 @@ def first_failures(checkout: Path, flags: list[str], ends: Path, limit: float) -
     ours = after_build([TESTIMPACT, "run", "-q", "--fail-fast"], 1)
     shutil.rmtree(store)
     shutil.move(kept, store)
-    theirs = ours and after_build(["cargo", "nextest", "run", "--max-fail=1:immediate"], 100)
+    theirs = ours and after_build(["cargo-nextest", "nextest", "run", "--max-fail=1:immediate"], 100)
     return (ours, theirs) if ours and theirs else None
 
 
