@@ -64,7 +64,8 @@ def main() -> int:
     must(no_op, checkout)
     forget()
     built = size(build)
-    ours = {"collect into an empty store": afresh([TESTIMPACT, "collect", "--", *runner]), "recording into an empty store": afresh(record)}
+    collect = [TESTIMPACT, "collect", "--", *runner]
+    ours = {"recording into an empty store": afresh(record), "collect into an empty store": afresh(collect), "collect again": timed(collect)}
     if options.peer:
         must(["cargo", "affected", "collect", "--", *flags], checkout)
         ours["cargo-affected's recording"] = timed(["cargo", "affected", "collect", "--", *flags])

@@ -165,11 +165,13 @@ impl<'a> Attachment<'a> {
         let covered = |candidates: &Candidates| {
             let Test { suite, framework, .. } = &candidates.tests[0];
             // The verdict has to follow from the exit code, as the output is not ours to read.
-            let is_same = suite.properties.is_judged_by_code()
-                && !suite.properties.has_fixtures()
-                && suite.folder.canonicalize().is_ok_and(|it| it == folder);
-            let rest: &[OsString] =
-                arguments.strip_prefix(&suite.arguments[..]).filter(|_| is_same && suite.kind != TestKind::Doctest)?;
+            let is_same = || {
+                suite.kind != TestKind::Doctest
+                    && suite.properties.is_judged_by_code()
+                    && !suite.properties.has_fixtures()
+                    && suite.folder.canonicalize().is_ok_and(|it| it == folder)
+            };
+            let rest: &[OsString] = arguments.strip_prefix(&suite.arguments[..]).filter(|_| is_same())?;
             let Some(framework) = framework else { return rest.is_empty().then(|| candidates.tests.clone()) };
             let Invocation::Runs(chosen) = framework.recognise(rest, &candidates.cases) else { return None };
             Some(chosen.into_iter().map(|index| candidates.tests[index].clone()).collect())
