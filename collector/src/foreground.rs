@@ -64,7 +64,7 @@ impl Foreground {
     }
 
     fn attend(self, mut command: Command, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
-        let (keeper, finished) = (Keeper::start(None)?, Cancel::new()?);
+        let (keeper, finished) = (Keeper::start()?, Cancel::new()?);
         let launch = Launch::new(command.envs(std::env::vars_os()))?;
         let status = std::thread::scope(|scope| {
             let parallel = self.listener.as_ref().filter(|_| attendant.is_parallel());

@@ -91,11 +91,12 @@ pub fn run<'a>(
     let ready = || {
         // Short, because a socket's path has to fit in 108 bytes.
         let temporary = std::env::temp_dir().canonicalize().unwrap_or("/tmp".into());
-        let folder = tempfile::Builder::new().prefix("ti").rand_bytes(5).tempdir_in(&temporary);
-        let folder = folder
-            .map_err(|source| CollectorError::Path { action: "make a folder in", path: temporary, source })?
-            .keep();
-        Ok((Keeper::start(Some(&folder)).map_err(CollectorError::system("start a helper process"))?, folder))
+        let mut name = tempfile::Builder::new();
+        let made = name.prefix("ti").rand_bytes(5).disable_cleanup(true).make_in(&temporary, Keeper::with_scratch);
+        let made =
+            made.map_err(|source| CollectorError::Path { action: "make a folder in", path: temporary, source })?;
+        let (keeper, folder) = made.into_parts();
+        Ok((keeper, folder.to_path_buf()))
     };
     let (keeper, folder) = match ready() {
         Ok(ready) => ready,

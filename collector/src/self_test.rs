@@ -19,7 +19,7 @@ use testimpact_trace::keeper::Keeper;
 pub fn self_test() -> Result<(), String> {
     let broken = |error: std::io::Error| format!("the test of observation could not run: {error}");
     let (program, scratch) = (std::env::current_exe().map_err(broken)?, tempfile::tempdir().map_err(broken)?);
-    let (keeper, cancel) = (Keeper::start(None).map_err(broken)?, Cancel::new().map_err(broken)?);
+    let (keeper, cancel) = (Keeper::start().map_err(broken)?, Cancel::new().map_err(broken)?);
     let mut worker = Worker::new(&keeper, &cancel);
     worker.prepare().map_err(|why| format!("{why}. Until then tests run, but are not recorded"))?;
 

@@ -85,7 +85,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         sender,
         happenings,
         round: None,
-        keeper: Keeper::start(None)?,
+        keeper: Keeper::start()?,
         stopped: false,
         strikes: 0,
         cancelled_by: BTreeSet::new(),

@@ -43,7 +43,8 @@ fn a_kill_at_any_moment_loses_no_finished_run_and_skips_no_failure() {
             selected == ["t0", "t5"] || (!finished && selected == ["t0", "t1", "t5"]),
             "round {round}: {selected:?}"
         );
-        eventually("nothing of ours is left", || project.processes().is_empty() && project.files("../tmp").is_empty());
+        eventually("no process is left", || project.processes().is_empty());
+        eventually("no folder is left", || project.files("../tmp").is_empty());
     }
 }
 

@@ -30,8 +30,23 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// The keeper removes `scratch` when it ends.
-    pub fn start(scratch: Option<&Path>) -> io::Result<Keeper> {
+    pub fn start() -> io::Result<Keeper> {
+        Keeper::spawn(None)
+    }
+
+    /// Makes the folder `scratch`, which the keeper removes when it ends. The keeper comes first, so that no kill can
+    /// leave the folder behind.
+    pub fn with_scratch(scratch: &Path) -> io::Result<Keeper> {
+        if scratch.symlink_metadata().is_ok() {
+            return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        let mut keeper = Keeper::spawn(Some(scratch))?;
+        // Whatever is there is not ours to remove.
+        std::fs::create_dir(scratch).inspect_err(|_| _ = keeper.process.as_mut().map(Child::kill))?;
+        Ok(keeper)
+    }
+
+    fn spawn(scratch: Option<&Path>) -> io::Result<Keeper> {
         let (socket, theirs) =
             net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, net::SocketFlags::CLOEXEC, None)?;
         let mut command = Command::new("/proc/self/exe");
