@@ -248,7 +248,7 @@ impl PathLog {
                 findings.disturbed = Some(path.clone());
             }
             findings.changed_own_input |=
-                own_doing && self.touched.contains(path) && seen.digest != inputs.observe(path, *view).digest;
+                self.touched.contains(path) && seen.digest != inputs.observe(path, *view).digest;
             findings.inputs.push((input, seen.digest));
         }
         let missing = self.missing.iter().map(Path::new).filter(|path| is_input(path));

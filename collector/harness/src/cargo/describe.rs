@@ -176,6 +176,7 @@ impl Description {
         let libraries =
             own.flat_map(|artifact| &artifact.filenames).filter(|path| path.extension().is_some()).cloned().collect();
 
+        let scripts = self.library_scripts(&roots);
         let mut suites = Vec::new();
         for report in &self.reports {
             let mut environment: Environment = report.environment.iter().cloned().collect();
@@ -196,7 +197,7 @@ impl Description {
                 [first, program, ..] if first == shim::RUNNER => {
                     self.program_suite(suite, program.as_ref(), &modules, configured, options)?
                 }
-                arguments => self.doctest_suite(suite, arguments, &roots, configured, options),
+                arguments => doctest_suite(Suite { context: scripts, ..suite }, arguments, configured, options),
             });
         }
         let mut seen = std::collections::HashSet::new();
@@ -247,48 +248,43 @@ impl Description {
         })
     }
 
-    fn doctest_suite(
-        &self,
-        suite: Suite,
-        given: &[OsString],
-        roots: &Roots,
-        configured: &Configured,
-        options: &Options,
-    ) -> Suite {
-        let mut arguments = Vec::new();
-        let mut given = given.iter();
-        while let Some(argument) = given.next() {
-            match argument.to_str().unwrap_or_default() {
-                "--test-runtool" | "--test-runtool-arg" | "--error-format" | "--color" => _ = given.next(),
-                option if option.starts_with("--json=") || option.starts_with("--error-format=") => {}
-                _ => arguments.push(argument.clone()),
-            }
-        }
-        let runner = runner_for(configured, |triple| arguments.iter().any(|argument| argument == triple));
-        for (index, word) in runner.into_iter().enumerate() {
-            arguments.extend([if index == 0 { "--test-runtool" } else { "--test-runtool-arg" }.into(), word]);
-        }
-        arguments.extend(options.test_arguments.iter().flat_map(|argument| ["--test-args".into(), argument.into()]));
-
-        let variable = |name: &str| suite.environment.get(OsStr::new(name)).cloned().unwrap_or_default();
-        let beside_cargo = Some(Path::new(&variable("CARGO")).with_file_name("rustdoc")).filter(|path| path.is_file());
-        // What a build script told Cargo reaches a dependency's code without being in any file that rustdoc reads.
+    /// What a build script told Cargo reaches a dependency's code without being in any file that rustdoc reads.
+    fn library_scripts(&self, roots: &Roots) -> Digest {
         let is_of_library = |line: &&Vec<u8>| {
             let Ok(script) = serde_json::from_slice::<ScriptOutput>(line) else { return true };
             self.artifacts.iter().any(|it| it.package_id == script.package_id && it.is_library())
         };
-        let scripts = self.script_outputs.iter().filter(is_of_library);
-        let scripts = scripts.map(|line| Digest::of(roots.embedded().neutralise(line)));
-        Suite {
-            name: format!("doc:{}", variable("CARGO_PKG_NAME").display()),
-            whole_name: "doctests".into(),
-            kind: TestKind::Doctest,
-            program: configured.rustdoc.clone().or(beside_cargo).unwrap_or("rustdoc".into()),
-            arguments,
-            source_folder: variable("CARGO_MANIFEST_DIR").into(),
-            context: Digest::unordered(scripts),
-            ..suite
+        let (roots, scripts) = (roots.embedded(), self.script_outputs.iter().filter(is_of_library));
+        Digest::unordered(scripts.map(|line| Digest::of(roots.neutralise(line))))
+    }
+}
+
+fn doctest_suite(suite: Suite, given: &[OsString], configured: &Configured, options: &Options) -> Suite {
+    let mut arguments = Vec::new();
+    let mut given = given.iter();
+    while let Some(argument) = given.next() {
+        match argument.to_str().unwrap_or_default() {
+            "--test-runtool" | "--test-runtool-arg" | "--error-format" | "--color" => _ = given.next(),
+            option if option.starts_with("--json=") || option.starts_with("--error-format=") => {}
+            _ => arguments.push(argument.clone()),
         }
+    }
+    let runner = runner_for(configured, |triple| arguments.iter().any(|argument| argument == triple));
+    for (index, word) in runner.into_iter().enumerate() {
+        arguments.extend([if index == 0 { "--test-runtool" } else { "--test-runtool-arg" }.into(), word]);
+    }
+    arguments.extend(options.test_arguments.iter().flat_map(|argument| ["--test-args".into(), argument.into()]));
+
+    let variable = |name: &str| suite.environment.get(OsStr::new(name)).cloned().unwrap_or_default();
+    let beside_cargo = Some(Path::new(&variable("CARGO")).with_file_name("rustdoc")).filter(|path| path.is_file());
+    Suite {
+        name: format!("doc:{}", variable("CARGO_PKG_NAME").display()),
+        whole_name: "doctests".into(),
+        kind: TestKind::Doctest,
+        program: configured.rustdoc.clone().or(beside_cargo).unwrap_or("rustdoc".into()),
+        arguments,
+        source_folder: variable("CARGO_MANIFEST_DIR").into(),
+        ..suite
     }
 }
 
