@@ -3,10 +3,13 @@
 use crate::support::*;
 
 /// Each edit breaks the test beside it.
-const RUST_EDITS: [(&str, &str, &str); 13] = [
+const RUST_EDITS: [(&str, &str, &str); 16] = [
     ("whole_table", "15, 16]", "15, 17]"),
     ("whole_text", "cut once", "cut oncE"),
     ("whole_struct", "high: 900", "high: 901"),
+    ("past_a_borrowed_field", "large: 600", "large: 601"),
+    ("field_on_the_stack", "flags.loud =", "flags.fast ="),
+    ("kind_of_a_value", "Kind = Sizes", "Kind = Flags"),
     ("shaped_like_a_location", "line: 70", "line: 71"),
     ("table_of_strings", "\"mauve\"", "\"mauvE\""),
     ("one_of_two_variables", "{ LEFT.fetch_add", "{ RIGHT.fetch_add"),
@@ -43,6 +46,11 @@ fn in_a_debug_build() {
 }
 
 #[test]
+fn with_line_tables_only() {
+    misses_nothing("", "debug = 'line-tables-only'");
+}
+
+#[test]
 fn in_an_optimised_build() {
     misses_nothing("", "opt-level = 3");
 }
@@ -57,7 +65,7 @@ fn shifted_lines_and_neighbouring_edits_select_next_to_nothing() {
     let project = Project::copy("values");
     project.ok("run");
     project.edit("src/lib.rs", "use std::hint", "// One.\n// Two.\nuse std::hint");
-    assert_eq!(project.selected(), ["expects_a_panic", "sees_where_it_panicked"]);
+    assert_eq!(project.selected(), ["sees_where_it_panicked"]);
     project.ok("run");
     project.edit(
         "src/lib.rs",
@@ -68,6 +76,77 @@ fn shifted_lines_and_neighbouring_edits_select_next_to_nothing() {
     project.ok("run");
     project.edit("src/lib.rs", "Link(22", "Link(23");
     assert_eq!(project.selected(), ["cycle_of_statics"]);
+}
+
+#[test]
+fn a_version_bump_selects_only_what_can_see_it() {
+    let project = Project::rust(
+        r#"use std::{any::Any, hint::black_box};
+        struct Own;
+        fn counted(by: u32) -> u32 {
+            { static SEEN: std::sync::Mutex<u32> = std::sync::Mutex::new(0); *SEEN.lock().unwrap() += by; }
+            { static SEEN: std::sync::Mutex<u32> = std::sync::Mutex::new(0); *SEEN.lock().expect("fine") }
+        }
+        #[test] fn unwraps() {
+            let text = std::ffi::CString::new(black_box("12")).unwrap().into_string().expect("text");
+            assert_eq!(text.parse::<u8>().unwrap() + black_box(Some(1)).unwrap(), 13);
+        }
+        #[test] fn spawns() { std::thread::spawn(|| counted(1)).join().unwrap(); }
+        #[test] fn downcasts() { assert!(black_box(&Own as &dyn Any).is::<Own>()); }
+        #[test] fn prints_a_type_id() { black_box(format!("{:?}", Own.type_id())); }"#,
+    );
+    project.ok("run");
+    for version in 1..5 {
+        project.edit("Cargo.toml", &format!("0.1.{}", version - 1), &format!("0.1.{version}"));
+        assert_eq!(listed(&project.json("select --lib")), ["prints_a_type_id"], "0.1.{version}");
+    }
+}
+
+#[test]
+fn where_a_panic_happened_counts_only_for_a_test_that_can_learn_it() {
+    let project = Project::rust(
+        r#"use std::{panic, process::Command};
+        fn fail() { std::hint::black_box(None::<u8>).unwrap(); }
+        unsafe extern "C" { fn dup2(old: i32, new: i32) -> i32; }
+        #[test] #[should_panic] fn expects() { fail() }
+        #[test] fn catches() { panic::catch_unwind(fail).unwrap_err(); }
+        #[test] fn hooks() { panic::set_hook(Box::new(|_| ())); panic::catch_unwind(fail).unwrap_err(); }
+        #[test] fn redirects() { unsafe { dup2(1, 2) }; panic::catch_unwind(fail).unwrap_err(); }
+        #[test] fn reads_a_child() { Command::new(std::env::current_exe().unwrap()).args(["expects", "--nocapture"]).output().unwrap(); }"#,
+    );
+    project.ok("run");
+    project.edit("src/lib.rs", "fn fail", "\nfn fail");
+    assert_eq!(listed(&project.json("select --lib")), ["hooks", "reads_a_child", "redirects"]);
+}
+
+#[test]
+fn the_line_of_a_log_event_counts_only_for_a_test_that_reads_it() {
+    let project = Project::rust(
+        r#"use tracing::{Event, Metadata, span};
+        fn work() { tracing::info!("working"); }
+        struct Lines(bool);
+        impl tracing::Subscriber for Lines {
+            fn event(&self, event: &Event) { if self.0 { std::hint::black_box(event.metadata().line()); } }
+            fn enabled(&self, _: &Metadata) -> bool { true }
+            fn new_span(&self, _: &span::Attributes) -> span::Id { span::Id::from_u64(1) }
+            fn record(&self, _: &span::Id, _: &span::Record) {}
+            fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+            fn enter(&self, _: &span::Id) {}
+            fn exit(&self, _: &span::Id) {}
+        }
+        #[test] fn silent() { work() }
+        #[test] fn without_lines() { tracing::subscriber::with_default(Lines(false), work) }
+        #[test] fn with_lines() { tracing::subscriber::with_default(Lines(true), work) }"#,
+    )
+    // Our own build has fetched it.
+    .with("CARGO_NET_OFFLINE", "true");
+    let tracing = "[dependencies]\ntracing = { version = '0.1', default-features = false, features = ['std'] }";
+    project.write("Cargo.toml", &format!("{}{tracing}", project.read("Cargo.toml")));
+    project.ok("run --lib");
+    project.edit("src/lib.rs", "fn work", &format!("{}fn work", "\n".repeat(10)));
+    assert_eq!(listed(&project.json("select --lib")), ["with_lines"]);
+    project.edit("src/lib.rs", "info!", "warn!");
+    assert_eq!(listed(&project.json("select --lib")).len(), 3);
 }
 
 const TABLES: &str = r#"

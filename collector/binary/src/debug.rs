@@ -1,5 +1,6 @@
 //! What DWARF adds to symbols: generic arguments, source files and lines. Nothing depends on its being there.
 
+use crate::inlined::{Inlined, InlinedReader};
 use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian, UnitOffset};
 use object::{Object, ObjectSection};
 use rayon::prelude::*;
@@ -13,8 +14,8 @@ use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher, Place, Roots};
 
 pub type Bytes<'a> = EndianSlice<'a, LittleEndian>;
-type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
-type Unit<'a> = gimli::Unit<Bytes<'a>>;
+pub type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
+pub type Unit<'a> = gimli::Unit<Bytes<'a>>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Source {
@@ -29,6 +30,8 @@ pub struct Source {
 pub struct Sources {
     pub files: Vec<Place>,
     pub functions: FxHashMap<Address, Source>,
+    /// For the Rust functions that have several others inlined.
+    pub inlined: FxHashMap<Address, Inlined>,
 }
 
 pub struct DebugInfo<'a>(DwarfSections<Cow<'a, [u8]>>);
@@ -67,11 +70,14 @@ impl<'a> DebugInfo<'a> {
                     sources.files.len() as u32 - 1
                 })
             };
+            let inlined = unit.inlined;
             let files: Vec<u32> = unit.files.into_iter().map(&mut number).collect();
             for (address, source) in unit.functions {
                 let source = Source { file: source.file.map(|file| files[file as usize]), ..source };
-                sources.functions.entry(address).or_insert(source);
+                let known = sources.functions.entry(address).or_insert(source);
+                *known = if known.file.is_some() { *known } else { Source { arguments: known.arguments, ..source } };
             }
+            sources.inlined.extend(inlined);
         }
         sources
     }
@@ -116,6 +122,7 @@ struct UnitSources {
     files: Vec<PathBuf>,
     numbers: FxHashMap<(gimli::UnitSectionOffset, u64), u32>,
     functions: Vec<(Address, Source)>,
+    inlined: Vec<(Address, Inlined)>,
 }
 
 fn read_unit<'a>(
@@ -130,16 +137,25 @@ fn read_unit<'a>(
         return Ok(found);
     }
     let mut others = FxHashMap::default();
-    let mut entries = unit.entries_raw(None)?;
+    let language = unit.entries_tree(None)?.root()?.entry().attr_value(gimli::DW_AT_language)?;
+    let is_rust = language == Some(AttributeValue::Language(gimli::DW_LANG_Rust));
+    let (mut entries, mut inlined) = (unit.entries_raw(None)?, InlinedReader::default());
     while !entries.is_empty() {
         let offset = entries.next_offset();
         let Some(abbreviation) = entries.read_abbreviation()? else { continue };
         let has_code =
             |it: &gimli::AttributeSpecification| matches!(it.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges);
         entries.skip_attributes(abbreviation.attributes())?;
+        let has_location = || abbreviation.attributes().iter().any(|it| it.name() == gimli::DW_AT_location);
+        match abbreviation.tag() {
+            gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter if has_location() => inlined.variable(offset),
+            gimli::DW_TAG_inlined_subroutine => inlined.call(offset),
+            _ => {}
+        }
         if abbreviation.tag() != gimli::DW_TAG_subprogram || !abbreviation.attributes().iter().any(has_code) {
             continue;
         }
+        inlined.enter(dwarf, &unit, None)?;
         let (entry, mut starts) = (unit.entry(offset)?, Vec::new());
         let has_ranges = abbreviation.attributes().iter().any(|it| it.name() == gimli::DW_AT_ranges);
         if has_ranges && let Some(list) = entry.attr_value(gimli::DW_AT_ranges)? {
@@ -169,12 +185,39 @@ fn read_unit<'a>(
             };
             next = found.describe(dwarf, owner, inner, &mut source)?;
         }
+        inlined.enter(dwarf, &unit, is_rust.then_some((Address(starts[0]), offset)))?;
         found.functions.extend(starts.into_iter().map(|start| (Address(start), source)));
+    }
+    inlined.enter(dwarf, &unit, None)?;
+    found.inlined = inlined.found;
+    if found.files.is_empty() {
+        found.read_first_lines(dwarf, &unit)?;
     }
     Ok(found)
 }
 
 impl UnitSources {
+    fn file<'a>(&mut self, dwarf: &Dwarf<'a>, unit: &Unit<'a>, index: u64) -> u32 {
+        *self.numbers.entry((unit.header.offset(), index)).or_insert_with(|| {
+            self.files.push(file_path(dwarf, unit, index).unwrap_or_default());
+            self.files.len() as u32 - 1
+        })
+    }
+
+    /// With line tables only, a function's place is the first row of its sequence.
+    fn read_first_lines<'a>(&mut self, dwarf: &Dwarf<'a>, unit: &Unit<'a>) -> gimli::Result<()> {
+        let Some(mut rows) = unit.line_program.clone().map(gimli::IncompleteLineProgram::rows) else { return Ok(()) };
+        let mut is_first = true;
+        while let Some((_, row)) = rows.next_row()? {
+            if std::mem::replace(&mut is_first, row.end_sequence()) && row.address() > 1 {
+                let (file, line) =
+                    (self.file(dwarf, unit, row.file_index()), row.line().map_or(0, |it| it.get() as u32));
+                self.functions.push((Address(row.address()), Source { arguments: None, file: Some(file), line }));
+            }
+        }
+        Ok(())
+    }
+
     /// Fills what `source` lacks from one entry, and returns the entry that it refers to for the rest.
     fn describe<'a>(
         &mut self,
@@ -192,11 +235,7 @@ impl UnitSources {
                     source.arguments = dwarf.attr_string(unit, name).ok().map(|name| without_impl_numbers(&name));
                 }
                 (gimli::DW_AT_decl_file, AttributeValue::FileIndex(index)) if source.file.is_none() => {
-                    let files = &mut self.files;
-                    source.file = Some(*self.numbers.entry((unit.header.offset(), index)).or_insert_with(|| {
-                        files.push(file_path(dwarf, unit, index).unwrap_or_default());
-                        files.len() as u32 - 1
-                    }));
+                    source.file = Some(self.file(dwarf, unit, index));
                 }
                 (gimli::DW_AT_decl_line, line) if source.line == 0 => {
                     source.line = line.udata_value().unwrap_or(0) as u32

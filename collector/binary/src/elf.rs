@@ -1,5 +1,6 @@
 //! An x86-64 ELF module as the later phases need it: sections by role, symbols, and where its pointers point.
 
+use crate::names::is_rust_symbol;
 use crate::ranks::Ranks;
 use object::elf as format;
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, Rela, SectionHeader, SectionTable, Sym};
@@ -419,6 +420,10 @@ impl<'a> Elf<'a> {
         }
         self.loader_facts.iter().fold(digest.number(self.entry.0), |digest, fact| digest.bytes(roots.neutralise(fact)));
         digest.finish()
+    }
+
+    pub fn imports_rust_or_loads_libraries(&self) -> bool {
+        self.dynamic.iter().any(|it| it.address.is_none() && (it.name.ends_with(b"dlopen") || is_rust_symbol(it.name)))
     }
 
     pub fn mangled_exports(&self) -> Vec<Digest> {

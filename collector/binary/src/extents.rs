@@ -8,6 +8,7 @@ use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
 use crate::functions::{Code, Function, FunctionIndex, Origin};
 use crate::names::Name;
 use crate::ranks::Ranks;
+use crate::type_ids::{self, TYPE_ID};
 use crate::x86::scan::{Reference, Usage};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -17,10 +18,10 @@ use testimpact_schemas::probe::Address;
 pub enum Cut {
     /// May be inside an object, and so ends none.
     Soft,
-    /// The start of an object, unless constant evaluation made a pointer into one.
+    /// The start of an object, unless the compiler folded a field's offset into a constant's address.
     Plain,
-    /// The start of some text.
-    Text,
+    /// The start of an object by its shape or use, or the end of a text. Only a known length runs past it.
+    Firm,
     /// The edge of a section, a symbol, or something whose size is known.
     Hard,
 }
@@ -29,7 +30,8 @@ pub enum Cut {
 const NEAR: u64 = 4096;
 /// The size of `core::panic::Location`.
 pub const LOCATION: u64 = 24;
-/// How far optimised code is taken to point before a table that it indexes, as in `table[c - 'a']`.
+/// How far optimised code is taken to point before a table that it indexes, as in `table[c - 'a']`. Also how far a
+/// constant is taken to go on past the first of its fields that something points to.
 const BIAS: u64 = 1024;
 
 /// The same for a pointer that is plainly not at its table, as in `table[year - 1900]`.
@@ -44,12 +46,14 @@ pub struct Use {
     pub bound: Option<u32>,
     /// It goes to a function that takes `fmt::Arguments`.
     pub formats: bool,
+    /// It only serves to show a value when an assertion fails.
+    pub is_for_message: bool,
 }
 
 impl Use {
     /// A pointer of which nothing more is known.
     pub fn plain(origin: Origin) -> Use {
-        Use { origin, length: None, stride: None, bound: None, formats: false }
+        Use { origin, length: None, stride: None, bound: None, formats: false, is_for_message: false }
     }
 
     pub fn by(function: &Function, reference: &Reference, callee: Option<&Name>) -> Use {
@@ -60,6 +64,7 @@ impl Use {
             stride: reference.stride,
             bound: reference.bound,
             formats,
+            is_for_message: reference.is_compared || callee.is_some_and(Name::only_panics),
         }
     }
 
@@ -86,6 +91,8 @@ pub struct Extents<'a> {
     /// Jump tables and other tables of 32-bit offsets from their own start, with where each entry points.
     pub offset_tables: FxHashMap<Address, Vec<Address>>,
     pub test_table: Option<TestTable>,
+    /// Sorted.
+    pub type_ids: Vec<Address>,
 }
 
 impl<'a> Extents<'a> {
@@ -96,7 +103,10 @@ impl<'a> Extents<'a> {
             ranks: Ranks::default(),
             offset_tables: FxHashMap::default(),
             test_table: None,
+            type_ids: type_ids::find(elf, code),
         };
+        // Texts whose length we were told.
+        let mut texts = Vec::new();
         for section in &elf.sections {
             extents.cut_out(section.range.clone());
         }
@@ -114,17 +124,24 @@ impl<'a> Extents<'a> {
                         certain,
                         !function.name.is_rust() && reference.stride.is_none(),
                     );
+                    texts.extend(extents.rust_text(code, function, reference));
+                    let is_operand = reference.is_compared && certain && extents.is_unnamed_data(reference.target);
+                    extents.cuts.extend(is_operand.then_some((reference.target, Cut::Firm)));
                 }
             }
         }
         for &(slot, pointee) in &elf.pointers {
             if let Pointee::Local(target) | Pointee::Guessed(target) = pointee {
-                extents.cut_at(target, Use::stored(elf, slot).length, matches!(pointee, Pointee::Local(_)), false);
+                let length = Use::stored(elf, slot).length;
+                extents.cut_at(target, length, matches!(pointee, Pointee::Local(_)), false);
+                texts.extend(length.and_then(|length| extents.unnamed_text(target, length)));
             }
         }
+        extents.cuts.extend(extents.type_ids.iter().flat_map(|&it| [(it, Cut::Hard), (it + TYPE_ID, Cut::Hard)]));
         extents.settle();
         extents.find_offset_tables(code);
-        extents.find_pools(code);
+        extents.find_pools(code, &texts);
+        extents.end_texts(code, &texts);
         extents.find_test_table(code);
         extents.settle();
         extents
@@ -159,8 +176,11 @@ impl<'a> Extents<'a> {
         if certain && self.location_file(target).is_some() {
             // An array of the user's own could hold such things too, so only what a literal pointer names is cut out.
             self.cut_out(target..target + LOCATION);
-        } else if length.is_some_and(|length| self.text(target, length).is_some()) || starts_c_string() {
-            self.cuts.push((target, Cut::Text));
+        } else if length.is_some_and(|length| self.text(target, length).is_some())
+            || starts_c_string()
+            || self.is_vtable(&(target..target + 32))
+        {
+            self.cuts.push((target, Cut::Firm));
         } else if certain || self.location_file(target).is_some() {
             self.cuts.push((target, Cut::Plain));
         } else {
@@ -174,6 +194,56 @@ impl<'a> Extents<'a> {
         // Without an early exit, each block compiles to vector instructions.
         let is_text = |block: &[u8]| block.iter().fold(true, |all, &byte| all & is_printable(byte));
         bytes[..bytes.len().min(4096)].chunks(64).all(is_text).then_some(bytes)
+    }
+
+    fn unnamed_text(&self, address: Address, length: u64) -> Option<Range<Address>> {
+        let text = self.text(address, length).filter(|_| self.is_unnamed_data(address))?;
+        str::from_utf8(&text[..text.len().min(4096)]).is_ok().then(|| address..address + length)
+    }
+
+    /// The string or formatting template that `reference` points to.
+    fn rust_text(&self, code: &Code, function: &Function, reference: &Reference) -> Option<Range<Address>> {
+        let target = Some(reference.target).filter(|_| function.name.is_rust())?;
+        let callee = || Some(&code[code.callee(self.elf, reference.callee?)?].name);
+        let Some(length) = reference.length else {
+            callee().filter(|it| function.origin == Origin::Literal && it.takes_template())?;
+            let length = memchr::memchr(0, self.elf.bytes_at(target)).filter(|_| self.is_unnamed_data(target))?;
+            return Some(target..target + length as u64 + 1);
+        };
+        // `fmt::Arguments` holds a bare string's length doubled, plus one.
+        let halved =
+            (length % 2 == 1 && callee().is_some_and(Name::formats)).then(|| self.unnamed_text(target, length / 2));
+        halved
+            .flatten()
+            .filter(|text| !self.elf.bytes_at(text.end).first().is_some_and(u8::is_ascii_alphanumeric))
+            .or_else(|| self.unnamed_text(target, length))
+    }
+
+    /// Constants that are only ever loaded make no cuts, and so would count as part of what lies before them. But what
+    /// is used just past the end of a text is something else.
+    fn end_texts(&mut self, code: &Code, texts: &[Range<Address>]) {
+        let references = code.functions.iter().flat_map(|function| &function.scan.references);
+        let loaded = references.filter(|it| matches!(it.usage, Usage::Access(_))).map(|it| it.target);
+        let weak = self.cuts.iter().filter(|cut| cut.1 < Cut::Firm).map(|cut| cut.0);
+        let mut used: Vec<_> = loaded.filter(|&it| self.elf.role_at(it) == Some(Role::Constants)).chain(weak).collect();
+        used.sort_unstable();
+        // Few numbers read as five letters, so these are strings whose length we did not see.
+        for &[(start, cut), (end, _)] in self.cuts.clone().array_windows() {
+            let mut bytes =
+                self.elf.bytes_at(start).iter().take((end - start).min(64) as usize).filter(|&&byte| byte != 0);
+            let starts_with_text = || self.text(start, 5).is_some() && end - start >= 5;
+            if cut == Cut::Plain && starts_with_text() && bytes.all(|byte| matches!(byte, b' '..=b'~' | b'\n')) {
+                self.cuts.push((start, Cut::Firm));
+            }
+        }
+        for text in texts {
+            self.cuts.push((text.start, Cut::Firm));
+            let Some(&next) = used.get(used.partition_point(|&it| it < text.end)) else { continue };
+            let filler = self.elf.bytes_at(text.end).get(..(next - text.end) as usize).filter(|it| it.len() < 64);
+            if filler.is_some_and(|filler| filler.iter().all(|&byte| byte == 0)) && self.is_unnamed_data(next) {
+                self.cuts.push((next, Cut::Firm));
+            }
+        }
     }
 
     /// If `slot` starts a slice that names a Rust source file, the address just past that name.
@@ -232,9 +302,9 @@ impl<'a> Extents<'a> {
         self.cuts.extend(cuts);
     }
 
-    /// Linkers merge constants of 4, 8 and 16 bytes into pools. Between two such constants that precompiled code loads,
-    /// with every slot in use, each slot is an object of its own. Past the outermost, other data may follow.
-    fn find_pools(&mut self, code: &Code) {
+    /// Linkers merge constants of 4, 8, 16 and 32 bytes into pools. Between two that are known to have that size, with
+    /// every slot in use, each slot is an object of its own. Past the outermost, other data may follow.
+    fn find_pools(&mut self, code: &Code, texts: &[Range<Address>]) {
         let references =
             || code.iter().flat_map(|(_, it)| it.scan.references.iter().map(|reference| (it.origin, reference)));
         let mut used: FxHashSet<Address> =
@@ -251,19 +321,31 @@ impl<'a> Extents<'a> {
             }
             _ => None,
         });
+        let texts = texts.iter().map(|it| (it.end - it.start, it.start)).filter(|it| matches!(it.0, 4 | 8 | 16 | 32));
+        let seeds = seeds.chain(texts).chain(self.type_ids.iter().map(|&it| (TYPE_ID, it)));
         let is_constant =
             |slot: Address| self.elf.role_at(slot) == Some(Role::Constants) && self.elf.object_at(slot).is_none();
         let mut seeds: Vec<_> = seeds.filter(|&(size, slot)| slot.0 % size == 0 && is_constant(slot)).collect();
         seeds.sort_unstable();
         seeds.dedup();
-        for &[(size, first), (other_size, last)] in seeds.array_windows() {
-            let slots = (first.0..=last.0).step_by(size as usize).map(Address);
-            if size == other_size
-                && slots.clone().all(|slot| used.contains(&slot) && is_constant(slot))
-                && self.elf.pointers_in(&(first..last)).is_empty()
-            {
-                self.cuts.extend(slots.map(|slot| (slot, Cut::Hard)));
-            }
+        let loads = references()
+            .filter_map(|(_, it)| if let Usage::Access(size) = it.usage { Some((it.target, size)) } else { None });
+        let loaded: FxHashSet<_> = loads
+            .filter(|it| is_constant(it.0))
+            .flat_map(|(at, size)| [(at, true), (at + size.into(), false)])
+            .collect();
+        let mut last = (0, Address(0));
+        for (size, seed) in seeds {
+            let is_slot =
+                |slot: &Address| used.contains(slot) && is_constant(*slot) && self.elf.pointer_at(*slot).is_none();
+            let earlier = (0..).map(|count| seed - count * size).take_while(|it| (size, *it) >= last && is_slot(it));
+            let earlier: Vec<_> = earlier.collect();
+            let is_between = earlier.last().is_some_and(|&it| (size, it) == last);
+            // Before the first, the pool may have ended. A larger constant there would be loaded piece by piece.
+            let is_piece = |slot: Address| loaded.contains(&(slot, true)) && loaded.contains(&(slot, false));
+            let slots = earlier.iter().filter(|&&slot| is_between || (earlier.len() > 1 && !is_piece(slot)));
+            self.cuts.extend(slots.map(|&slot| (slot, if is_between { Cut::Hard } else { Cut::Firm })));
+            last = (size, seed);
         }
     }
 
@@ -325,6 +407,17 @@ impl<'a> Extents<'a> {
         reference.stride.is_some() && target < THREAD_LOCALS && is_off()
     }
 
+    /// Whether a chunk is all of a Rust vtable: a destructor or none, a size, an alignment, and methods.
+    fn is_vtable(&self, chunk: &Range<Address>) -> bool {
+        let is_code = |slot| self.elf.local_pointer_at(slot).is_some_and(|it| self.elf.role_at(it) == Some(Role::Code));
+        let number = |slot| self.elf.word(slot).filter(|_| self.elf.pointer_at(slot).is_none());
+        let (start, layout) = (chunk.start, number(chunk.start + 8).zip(number(chunk.start + 16)));
+        chunk.end - start >= 32
+            && layout.is_some_and(|(size, alignment)| alignment.is_power_of_two() && size % alignment == 0)
+            && (is_code(start) || number(start) == Some(0))
+            && (start.0 + 24..chunk.end.0).step_by(8).map(Address).all(is_code)
+    }
+
     /// The least that a pointer to `target`, which lies in a data section, can be used to read.
     /// Whatever follows behind soft cuts belongs to it too.
     pub fn reach(&self, target: Address, usage: Use) -> Range<Address> {
@@ -348,23 +441,31 @@ impl<'a> Extents<'a> {
         let bytes = self.elf.bytes_at(target);
         let own = &bytes[..bytes.len().min((chunk.end - target) as usize)];
         let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
+        let past_fields = || within(chunk.end - target + BIAS, Cut::Firm);
+        let letters = || own.iter().filter(|byte| matches!(byte, b' '..=b'~')).count() as u64;
         let end = match (usage.length, usage.bound.map(u64::from)) {
             // `fmt::Arguments` holds a bare string's length doubled, plus one.
             (Some(tagged), _) if usage.formats && tagged == filled * 2 + 1 => chunk.end,
             (Some(length), _) if self.text(target, length).is_some() => target + length,
-            _ if usage.origin == Origin::Precompiled => chunk.end,
+            // A byte string. No table of wider elements is nearly all letters.
+            (Some(length @ 16..), _) if length == filled && letters() * 8 >= length * 7 => chunk.end,
+            _ if usage.origin == Origin::Precompiled || self.is_vtable(&chunk) => chunk.end,
             (Some(count), _) | (None, Some(count)) if count > 0 => {
                 // A slice or an indexed array. Its elements' size is a guess unless the index was scaled.
 
                 let stride = usage.stride.filter(|&stride| stride > 1 && usage.length.is_none());
                 let element = stride.map_or(filled.div_ceil(count).next_power_of_two().max(8), u64::from);
-                within(count, Cut::Hard).max(within(count.saturating_mul(element), Cut::Text))
+                within(count, Cut::Hard).max(within(count.saturating_mul(element), Cut::Firm)).max(past_fields())
             }
+            // A field's name, for a derived `Debug`.
+            _ if usage.formats && own.len() >= 3 && letters() == own.len() as u64 => chunk.end,
             // A linker can fold one C string into the end of another.
             _ if own.iter().filter(|&&byte| is_printable(byte)).count() * 2 >= own.len() => {
-                within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Text)
+                within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Firm)
+                    .max(if letters() < 5 { past_fields() } else { target })
             }
-            _ => chunk.end,
+            _ if usage.is_for_message => chunk.end,
+            _ => past_fields(),
         };
         // Filler before a named object is what `table - 1` points at.
         let is_filler = own.len() < 32 && own.iter().all(|&byte| byte == 0) && self.elf.object_at(chunk.end).is_some();

@@ -1,5 +1,6 @@
 //! Every piece of a module's code, decoded, and how far each can be trusted to point only at the starts of objects.
 
+use crate::debug::Sources;
 use crate::elf::{Elf, Pointee, Role, Symbol};
 use crate::names::{Name, Scheme};
 use crate::ranks::Ranks;
@@ -7,6 +8,7 @@ use crate::unwind::{self, Handlers};
 use crate::x86::scan::{Scan, Style, scan};
 use crate::x86::{padding_length, plt_slot, unpadded_length};
 use rayon::prelude::*;
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
 
@@ -52,7 +54,21 @@ impl Function<'_> {
 pub struct Code<'a> {
     /// Sorted by address.
     pub functions: Vec<Function<'a>>,
+    /// Whether all of its Rust but the toolchain's is. Then a library's function is never inlined unless it asks to be.
+    pub is_unoptimised: bool,
     starts: Ranks,
+}
+
+/// What is known of the code before it is decoded.
+pub struct Outline<'a> {
+    pieces: Vec<(Symbol<'a>, u64)>,
+    handlers: FxHashMap<Address, Handlers>,
+}
+
+impl<'a> Outline<'a> {
+    pub fn read(elf: &Elf<'a>) -> Outline<'a> {
+        Outline { pieces: pieces(elf), handlers: unwind::handlers(elf) }
+    }
 }
 
 impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
@@ -63,24 +79,30 @@ impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    pub fn read(elf: &Elf<'a>) -> Code<'a> {
+    pub fn read(elf: &Elf<'a>, Outline { pieces, mut handlers }: Outline<'a>, sources: &Sources) -> Code<'a> {
         let decode = |(symbol, room): (Symbol<'a>, u64)| Function {
             symbol,
             name: Name::new(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name }),
             room,
-            scan: scan(elf, symbol.start..symbol.end()),
+            scan: scan(elf, symbol.start..symbol.end(), sources.inlined.get(&symbol.start)),
             handlers: None,
             origin: Origin::Folded,
             registration: Vec::new(),
             only_registers: false,
         };
-        let mut functions: Vec<_> = pieces(elf).into_par_iter().map(decode).collect();
-        let mut handlers = unwind::handlers(elf);
+        let mut functions: Vec<_> = pieces.into_par_iter().map(decode).collect();
         for function in &mut functions {
             function.handlers = handlers.remove(&function.symbol.start);
         }
         judge_origins(&mut functions);
-        Code { starts: Ranks::new(functions.iter().map(|it| it.symbol.start)), functions }
+        for function in functions.iter_mut().filter(|it| it.origin == Origin::Literal) {
+            function.scan.code = function.scan.unshuffled.unwrap_or(function.scan.code);
+        }
+        let is_optimised =
+            |it: &Function| it.origin == Origin::Folded && it.scan.is_plainly_optimised && it.name.is_rust();
+        let is_unoptimised =
+            functions.iter().any(|it| it.origin == Origin::Literal) && !functions.iter().any(is_optimised);
+        Code { starts: Ranks::new(functions.iter().map(|it| it.symbol.start)), is_unoptimised, functions }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (FunctionIndex, &Function<'a>)> {
@@ -175,9 +197,16 @@ fn judge_origins(functions: &mut [Function]) {
     let mut evidence: Vec<_> = functions.iter().map(evidence).collect();
     // Unoptimised code saves registers too when a call has many arguments, but not in function after function.
     let shown: Vec<_> = (0..evidence.len()).filter(|&index| evidence[index].is_some()).collect();
-    for run in shown.chunk_by(|&a, &b| evidence[a] == evidence[b]).filter(|run| run.len() == 1).collect::<Vec<_>>() {
-        let is_among_literal = run[0] != shown[0] && Some(&run[0]) != shown.last();
-        evidence[run[0]].take_if(|origin| *origin == Origin::Folded && is_among_literal);
+    let folded = || shown.iter().filter(|&&index| evidence[index] == Some(Origin::Folded));
+    let is_all_slight =
+        folded().count() * 20 < shown.len() && folded().all(|&it| !functions[it].scan.is_plainly_optimised);
+    let is_stray = |run: &&[usize]| {
+        let is_among_literal = run[0] != shown[0] && run.last() != shown.last();
+        let is_slight = run.len() <= 4 && run.iter().all(|&index| !functions[index].scan.is_plainly_optimised);
+        (is_among_literal && (run.len() == 1 || is_slight)) || is_all_slight
+    };
+    for &index in shown.chunk_by(|&a, &b| evidence[a] == evidence[b]).filter(is_stray).flatten().collect::<Vec<_>>() {
+        evidence[index].take_if(|origin| *origin == Origin::Folded);
     }
     let count = |origin| evidence.iter().filter(|it| **it == Some(origin)).count();
     let mostly_literal = count(Origin::Literal) * 2 > count(Origin::Folded) + if toolchain_has_v0 { 0 } else { 8 };

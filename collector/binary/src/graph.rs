@@ -33,6 +33,8 @@ impl Edge {
 #[derive(Clone, Debug, Default)]
 pub struct Node {
     pub content: Digest,
+    /// The part of its content that is a source position, for a test that reads one.
+    pub position: Option<Digest>,
     /// In an order that matters.
     pub edges: Vec<Edge>,
 }
@@ -109,6 +111,9 @@ impl Walk<'_> {
     fn digest_of(&self, node: usize) -> Digest {
         let mut digest = Hasher::default();
         digest.digest(self.nodes[node].content);
+        if let Some(position) = self.nodes[node].position.filter(|_| self.positions >= Positions::Passed) {
+            digest.digest(position);
+        }
         for edge in self.nodes[node].edges.iter().filter(|edge| edge.counts_at(self.positions)) {
             digest.digest(self.name(edge.to.get()).unwrap_or(self.digests[edge.to.get()]));
         }
@@ -154,7 +159,8 @@ mod tests {
         let mut nodes = vec![Node::default(); shape.len()];
         for (index, (content, edges)) in shape.iter().enumerate() {
             let edge = |to: &prop::sample::Index| Edge::to(NodeIndex(position_of(to.index(shape.len())) as u32));
-            nodes[position_of(index)] = Node { content: Digest(*content), edges: edges.iter().map(edge).collect() };
+            nodes[position_of(index)] =
+                Node { content: Digest(*content), position: None, edges: edges.iter().map(edge).collect() };
         }
         nodes
     }

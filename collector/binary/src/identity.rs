@@ -6,12 +6,12 @@
 
 use crate::debug::Sources;
 use crate::elf::Elf;
-use crate::functions::{Code, Function};
-use crate::graph::digests;
+use crate::functions::{Code, Function, Origin};
+use crate::graph::{NodeIndex, digests};
 use crate::links::Links;
 use crate::names::{Scheme, without_copy_numbers};
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use testimpact_schemas::manifest::{Label, Labels, Method, Positions};
 use testimpact_schemas::{Digest, Hasher, MethodId};
 
@@ -27,8 +27,10 @@ pub struct Methods {
 }
 
 impl Methods {
-    pub fn name(elf: &Elf, code: &Code, links: &Links, sources: &Sources) -> Methods {
-        let names = settle_shared_names(&first_names(code, sources), links);
+    pub fn name(elf: &Elf, code: &Code, links: &mut Links, sources: &Sources) -> Methods {
+        let names = first_names(code, links, sources);
+        name_tokens(&names, links);
+        let (names, links) = (settle_shared_names(&names, links), &*links);
         let levels: Vec<_> =
             Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
         let of_node = |node: usize| [0, 1, 2].map(|level| levels[level][node]);
@@ -66,54 +68,118 @@ impl Methods {
     }
 }
 
-fn first_names(code: &Code, sources: &Sources) -> Vec<Digest> {
-    let arguments =
-        |function: &Function| sources.functions.get(&function.symbol.start).and_then(|source| source.arguments);
-    let plain = |function: &Function| {
-        let mut name = Hasher::default();
-        name.number(function.name.scheme as u64);
-        match function.name.scheme {
-            // GCC names a file's initialiser after the first thing in the file.
-            _ if function.name.text.starts_with("_GLOBAL__sub_I_") => name.bytes(function.symbol.file),
-            Scheme::Legacy => name.bytes(&function.name.text).digest(arguments(function).unwrap_or_default()),
-            // A destructor has variants that only their symbols tell apart.
-            Scheme::Cpp => name.bytes(without_copy_numbers(&String::from_utf8_lossy(function.symbol.name))),
-            Scheme::V0 | Scheme::Plain => name.bytes(&function.name.text),
-        };
-        name.finish()
-    };
-    let mut names: Vec<_> = code.functions.iter().map(plain).collect();
-    let counts = count(&names);
-    for (name, function) in
-        names.iter_mut().zip(&code.functions).filter(|(name, it)| counts[name] > 1 && !it.name.is_standard())
-    {
-        let symbol = function.symbol.name;
-        match function.name.scheme {
-            // Without generic arguments, the symbol's hash is the next best thing: edits of a body leave it alone.
-            Scheme::Legacy if arguments(function).is_none() => {
-                *name = Digest::of(&symbol[..memchr::memmem::find(symbol, b".llvm.").unwrap_or(symbol.len())]);
-            }
-            Scheme::Cpp | Scheme::Plain => *name = Hasher::default().digest(*name).bytes(function.symbol.file).finish(),
-            Scheme::Legacy | Scheme::V0 => {}
-        }
-    }
-    names
+#[derive(Clone, Copy, PartialEq)]
+enum FirstName {
+    /// Any function that shares it should be a copy.
+    Whole(Digest),
+    /// Other instances of the same generic function may share it.
+    Partial(Digest),
+    ByContent,
 }
 
-fn count(names: &[Digest]) -> FxHashMap<Digest, u32> {
-    let mut counts = FxHashMap::default();
-    names.iter().for_each(|name| *counts.entry(*name).or_default() += 1);
-    counts
+impl FirstName {
+    fn digest(self) -> Option<Digest> {
+        if let FirstName::Whole(name) | FirstName::Partial(name) = self { Some(name) } else { None }
+    }
+}
+
+fn first_names(code: &Code, links: &Links, sources: &Sources) -> Vec<FirstName> {
+    let plain = |function: &Function| {
+        let (mut name, text) = (Hasher::default(), &function.name.text);
+        name.number(function.name.scheme as u64);
+        match (function.name.scheme, sources.functions.get(&function.symbol.start).and_then(|it| it.arguments)) {
+            // GCC names a file's initialiser after the first thing in the file.
+            _ if text.starts_with("_GLOBAL__sub_I_") => name.bytes(function.symbol.file),
+            (Scheme::Legacy, Some(arguments)) => name.bytes(text).digest(arguments),
+            // Nobody edits these, and more instances of them come and go with every edit.
+            (Scheme::Legacy, None)
+                if function.origin == Origin::Literal
+                    && function.name.is_standard()
+                    && !text.contains("drop_in_place<") =>
+            {
+                return (FirstName::ByContent, Digest::of(text));
+            }
+            (Scheme::Legacy, None) => return (FirstName::Partial(name.bytes(text).finish()), Digest::of(text)),
+            // A destructor has variants that only their symbols tell apart.
+            (Scheme::Cpp, _) => name.bytes(without_copy_numbers(&String::from_utf8_lossy(function.symbol.name))),
+            (Scheme::V0 | Scheme::Plain, _) => name.bytes(text),
+        };
+        (FirstName::Whole(name.finish()), Digest::of(text))
+    };
+    let (names, texts): (Vec<_>, Vec<_>) = code.functions.par_iter().map(plain).unzip();
+    // Without generic arguments, its own code and whom it calls are the next best thing.
+    let outline = |index: usize| {
+        let callees = links.nodes[index].edges.iter().filter_map(|edge| texts.get(edge.to.get()));
+        callees.fold(Hasher::default().digest(code.functions[index].scan.code), |all, &it| all.digest(it)).finish()
+    };
+    let sharers = sharers(&names);
+    let mut refined = names.clone();
+    for (&name, indexes) in sharers.iter().filter(|it| !code.functions[it.1[0]].name.is_standard()) {
+        let with = |more: Digest| Hasher::default().digest(name).digest(more).finish();
+        let differ = || indexes.iter().any(|&index| outline(index) != outline(indexes[0]));
+        match (code.functions[indexes[0]].name.scheme, names[indexes[0]]) {
+            (Scheme::Cpp | Scheme::Plain, _) => indexes
+                .iter()
+                .for_each(|&it| refined[it] = FirstName::Whole(with(Digest::of(code.functions[it].symbol.file)))),
+            (_, FirstName::Partial(_)) if differ() => {
+                indexes.iter().for_each(|&it| refined[it] = FirstName::Partial(with(outline(it))))
+            }
+            _ => {}
+        }
+    }
+    refined
+}
+
+/// The functions of each name that more than one has.
+fn sharers(names: &[FirstName]) -> FxHashMap<Digest, Vec<usize>> {
+    let mut firsts = FxHashMap::with_capacity_and_hasher(names.len(), Default::default());
+    let mut sharers = FxHashMap::<Digest, Vec<usize>>::default();
+    for (index, name) in names.iter().enumerate().filter_map(|(index, name)| Some((index, name.digest()?))) {
+        let first = *firsts.entry(name).or_insert(index);
+        if first != index {
+            sharers.entry(name).or_insert_with(|| vec![first]).push(index);
+        }
+    }
+    sharers
+}
+
+/// Names each of [`Links::tokens`] after the first function that leads to it, which outlasts a version bump.
+fn name_tokens(names: &[FirstName], links: &mut Links) {
+    if links.tokens.is_empty() {
+        return;
+    }
+    let sharers = sharers(names);
+    let root = |(index, name): (usize, &FirstName)| match *name {
+        FirstName::Partial(name) if sharers.contains_key(&name) => None,
+        name => Some((name.digest()?, index)),
+    };
+    let mut roots: Vec<_> = names.iter().enumerate().filter_map(root).collect();
+    roots.sort_unstable();
+    let (mut seen, tokens) = (vec![false; links.nodes.len()], FxHashSet::from_iter(links.tokens.iter().copied()));
+    roots.iter().for_each(|&(_, function)| seen[function] = true);
+    let mut pending = Vec::new();
+    for copies in roots.chunk_by(|a, b| a.0 == b.0) {
+        let mut label = *Hasher::default().digest(copies[0].0);
+        pending.extend(copies.iter().map(|&(_, function)| NodeIndex(function as u32)));
+        while let Some(node) = pending.pop() {
+            let found = &mut links.nodes[node.get()];
+            if tokens.contains(&node) {
+                found.content = label.number(1).finish();
+            }
+            pending
+                .extend(found.edges.iter().map(|it| it.to).filter(|to| !std::mem::replace(&mut seen[to.get()], true)));
+        }
+    }
 }
 
 /// Takes the name from functions that share it with a different one. Copies that are all alike keep theirs.
-fn settle_shared_names(names: &[Digest], links: &Links) -> Vec<Option<Digest>> {
-    let counts = count(names);
-    let unique: Vec<_> = names.iter().map(|name| Some(*name).filter(|name| counts[name] == 1)).collect();
-    let contents = digests(&links.nodes, &unique, Positions::All);
-    let mut agreed = FxHashMap::<Digest, Option<Digest>>::default();
-    for (name, &content) in names.iter().zip(&contents).filter(|(name, _)| counts[name] > 1) {
-        agreed.entry(*name).and_modify(|seen| *seen = seen.filter(|&seen| seen == content)).or_insert(Some(content));
+fn settle_shared_names(names: &[FirstName], links: &Links) -> Vec<Option<Digest>> {
+    let sharers = sharers(names);
+    let mut settled: Vec<_> = names.iter().map(|name| name.digest()).collect();
+    sharers.values().flatten().for_each(|&index| settled[index] = None);
+    let contents = digests(&links.nodes, &settled, Positions::All);
+    for (&name, indexes) in sharers.iter().filter(|(_, all)| all.iter().all(|&it| contents[it] == contents[all[0]])) {
+        indexes.iter().for_each(|&index| settled[index] = Some(name));
     }
-    names.iter().map(|name| Some(*name).filter(|name| agreed.get(name) != Some(&None))).collect()
+    settled
 }

@@ -5,6 +5,7 @@
 //! `links` (a graph of code and data), `identity` (names and digests, by `graph`) and `plan` (what to probe).
 
 mod archive;
+mod callsite;
 mod debug;
 mod elf;
 mod extents;
@@ -12,13 +13,16 @@ mod foreign;
 mod functions;
 mod graph;
 mod identity;
+mod inlined;
 mod links;
 mod names;
+mod objects;
 mod parameters;
 mod plan;
 mod ranks;
 mod registration;
 mod state;
+mod type_ids;
 mod unwind;
 mod x86;
 
@@ -78,10 +82,11 @@ fn with_phases<T>(elf: &elf::Elf, debug: Option<&[u8]>, roots: &Roots, last: imp
         return None;
     }
     let dwarf = &debug::DebugInfo::load(debug.unwrap_or(elf.bytes));
-    let (mut code, sources) = rayon::join(|| functions::Code::read(elf), || dwarf.sources(roots));
+    let (outline, sources) = rayon::join(|| functions::Outline::read(elf), || dwarf.sources(roots));
+    let mut code = functions::Code::read(elf, outline, &sources);
     registration::split(elf, dwarf, &mut code);
     let extents = &extents::Extents::find(elf, &code);
-    let links = &links::Links::build(elf, &code, extents, roots);
+    let links = &mut links::Links::build(elf, &code, extents, roots);
     let methods = &identity::Methods::name(elf, &code, links, &sources);
     Some(last(&Phases { elf, dwarf, sources: &sources, code: &code, extents, links, methods }))
 }

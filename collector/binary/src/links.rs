@@ -1,11 +1,15 @@
 //! A module as a graph. Each function and chunk of data is a node whose content has no addresses left in it, and each
 //! address is an edge.
 
+use crate::callsite::Callsite;
 use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS, is_mangled};
 use crate::extents::{Cut, Extents, FAR_BIAS, Use};
 use crate::functions::{Code, Function, FunctionIndex, Origin, through_tables};
 use crate::graph::{Edge, Node, NodeIndex};
-use crate::names::{Name, is_environ};
+use crate::names::Name;
+use crate::names::{is_environ, is_rust_symbol, redirects_output};
+use crate::objects::ObjectNames;
+use crate::type_ids::{self, TYPE_ID};
 use crate::x86::scan::{Reference, Scan, Usage};
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -16,7 +20,8 @@ use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher, Roots};
 
 pub struct Links {
-    /// The functions in their own order, then the chunks, the exact spans that instructions access, and `rest`.
+    /// The functions in their own order, then the chunks, the exact spans that instructions access, the
+    /// identities of variables that share a name, and `rest`.
     pub nodes: Vec<Node>,
     /// What the loader uses, and what no function accounts for.
     pub rest: NodeIndex,
@@ -27,6 +32,10 @@ pub struct Links {
     pub side_entries: Vec<(FunctionIndex, Address, bool)>,
     /// The nodes that refer to `environ`.
     pub environ_readers: Vec<NodeIndex>,
+    /// The nodes that refer to a way of redirecting the program's own output.
+    pub redirectors: Vec<NodeIndex>,
+    /// Nodes whose content only has to tell them apart from each other, and would follow crates' versions.
+    pub tokens: Vec<NodeIndex>,
     spans: Vec<(Address, u64)>,
 }
 
@@ -34,9 +43,11 @@ pub struct Links {
 #[derive(Default)]
 struct Draft {
     content: Hasher,
+    position: Option<Digest>,
     edges: Vec<Edge>,
     side_entries: Vec<(FunctionIndex, Address, bool)>,
     reads_environ: bool,
+    redirects: bool,
     /// The function that this is.
     owner: Option<FunctionIndex>,
 }
@@ -48,7 +59,9 @@ struct Linker<'a> {
     roots: &'a Roots,
     /// Each section's bytes with addresses and test positions zeroed.
     blanked: Vec<Cow<'a, [u8]>>,
-    object_names: Vec<Digest>,
+    objects: ObjectNames,
+    /// Those that count only by which of them are equal.
+    type_ids: &'a [Address],
     /// The module's own copy of `environ`, under any of its names.
     environs: Vec<Address>,
     /// Sorted.
@@ -68,7 +81,12 @@ impl Links {
             code.functions.par_iter().enumerate().map(|(index, it)| linker.function(FunctionIndex(index as u32), it));
         let chunks = (0..extents.cuts.len() - 1).into_par_iter().map(|index| linker.chunk(index));
         let spans = linker.spans.par_iter().map(|&(start, size)| linker.data(start..start + size));
-        let mut drafts: Vec<Draft> = functions.chain(chunks).chain(spans).collect();
+        let namesakes = linker.objects.namesakes.par_iter().enumerate().map(|(number, &object)| {
+            let mut draft = Draft::default();
+            draft.content.bytes(elf.objects[object].name).number(number as u64);
+            draft
+        });
+        let mut drafts: Vec<Draft> = functions.chain(chunks).chain(spans).chain(namesakes).collect();
         linker.attach_test_descriptors(&mut drafts);
         drafts.push(linker.rest());
 
@@ -79,13 +97,17 @@ impl Links {
             strays: Vec::new(),
             side_entries: Vec::new(),
             environ_readers: Vec::new(),
+            redirectors: Vec::new(),
+            tokens: Vec::from_iter((0..linker.objects.namesakes.len()).map(|number| linker.namesake_node(number))),
             spans: Vec::new(),
         };
+        links.tokens.extend(linker.type_ids.iter().map(|&it| linker.chunk_node(extents.chunk_at(it))));
         links.nodes.reserve_exact(drafts.len());
         for (index, draft) in drafts.into_iter().enumerate() {
             links.side_entries.extend(draft.side_entries);
             links.environ_readers.extend(draft.reads_environ.then_some(NodeIndex(index as u32)));
-            links.nodes.push(Node { content: draft.content.finish(), edges: draft.edges });
+            links.redirectors.extend(draft.redirects.then_some(NodeIndex(index as u32)));
+            links.nodes.push(Node { content: draft.content.finish(), position: draft.position, edges: draft.edges });
         }
         links.strays = linker.strays(&links);
         Links { spans: linker.spans, ..links }
@@ -120,7 +142,8 @@ impl<'a> Linker<'a> {
             extents,
             roots,
             blanked: elf.sections.iter().map(|section| Cow::Borrowed(section.bytes)).collect(),
-            object_names: object_names(elf),
+            objects: ObjectNames::find(elf),
+            type_ids: if type_ids::are_only_compared(elf, code) { &extents.type_ids } else { &[] },
             environs: elf.objects.iter().filter(|object| is_environ(object.name)).map(|object| object.start).collect(),
             spans,
             sees_panics: code.functions.iter().any(|function| function.name.starts_panic()),
@@ -128,8 +151,10 @@ impl<'a> Linker<'a> {
             location_files: FxHashSet::default(),
         };
         let locations = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
+            let file_end =
+                extents.location_file(Some(reference.target).filter(|_| reference.usage != Usage::Branch)?)?;
             let callee = linker.callee_name(reference).filter(|callee| callee.is_standard())?;
-            Some((extents.location_file(reference.target)?, callee.text == "core::panicking::panic_fmt"))
+            Some((file_end, callee.text == "core::panicking::panic_fmt"))
         });
         let locations: Vec<_> = locations.collect();
         let certain = locations.iter().find(|(_, is_certain)| *is_certain);
@@ -189,6 +214,10 @@ impl<'a> Linker<'a> {
         self.chunk_node(self.extents.cuts.len() - 1 + index)
     }
 
+    fn namesake_node(&self, number: usize) -> NodeIndex {
+        self.span_node(self.spans.len() + number)
+    }
+
     fn callee_name(&self, reference: &Reference) -> Option<&Name> {
         Some(&self.code[self.code.callee(self.elf, reference.callee?)?].name)
     }
@@ -197,6 +226,10 @@ impl<'a> Linker<'a> {
         let mut draft = Draft { owner: Some(index), ..Draft::default() };
         for scan in [&function.scan].into_iter().chain(&function.registration) {
             self.add_scan(&mut draft, function, scan);
+        }
+        if function.name.prints_type_ids() {
+            let values = self.type_ids.iter().map(|&it| Digest::of(&self.elf.bytes_at(it)[..TYPE_ID as usize]));
+            draft.content.digest(Digest::unordered(values));
         }
         if let Some(handlers) = &function.handlers {
             draft.content.digest(handlers.digest);
@@ -236,16 +269,27 @@ impl<'a> Linker<'a> {
         }
     }
 
-    /// Such data changes only with the toolchain, whose version counts for every test.
+    /// Such data changes only with the toolchain, whose version counts for every test. The C runtime only compares
+    /// the addresses that it takes.
     fn is_toolchains_constant(&self, function: &Function, reference: &Reference) -> bool {
-        function.origin == Origin::Precompiled
-            && function.name.wholly_toolchains
-            && self.elf.role_at(reference.target) == Some(Role::Constants)
-            && !self.extents.offset_tables.contains_key(&reference.target)
+        let is_data =
+            || self.elf.role_at(reference.target) == Some(Role::Constants) && !self.is_jump_table(reference.target);
+        let is_compared = || reference.usage == Usage::Pointer && function.name.is_c_runtime();
+        function.origin == Origin::Precompiled && ((function.name.wholly_toolchains && is_data()) || is_compared())
+    }
+
+    /// The `TypeId` that `address` is in, if it counts only by being equal to others.
+    fn type_id_at(&self, address: Address) -> Option<Address> {
+        Some(address - address.0 % TYPE_ID).filter(|start| self.type_ids.binary_search(start).is_ok())
     }
 
     fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
-        let (target, usage) = (reference.target, Use::by(function, reference, self.callee_name(reference)));
+        let callee = if reference.usage == Usage::Pointer || reference.length.is_some() {
+            self.callee_name(reference)
+        } else {
+            None
+        };
+        let (target, usage) = (reference.target, Use::by(function, reference, callee));
         draft.reads_environ |= self.is_environ(target);
         if self.elf.role_at(target) == Some(Role::Got) {
             match self.elf.pointer_at(target) {
@@ -260,6 +304,11 @@ impl<'a> Linker<'a> {
                     None => draft.content.number(self.elf.word(target + 8).unwrap_or(0)),
                 };
             }
+        } else if let Usage::Access(size) = reference.usage
+            && let Some(start) = self.type_id_at(target).filter(|&it| target + size.into() <= it + TYPE_ID)
+        {
+            draft.content.number(target - start);
+            draft.edges.push(Edge::to(self.chunk_node(self.extents.chunk_at(start))));
         } else if let Usage::Access(size) = reference.usage
             && let Ok(span) = self.spans.binary_search(&(target, size.into()))
         {
@@ -294,8 +343,8 @@ impl<'a> Linker<'a> {
     /// method of `Location`. Any other function than the standard library's may be taking the user's own data, unless
     /// the file's name is the compiler's own copy.
     fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
-        let callee = self.callee_name(reference).filter(|_| self.sees_panics)?;
-        let file_end = self.extents.location_file(reference.target)?;
+        let file_end = self.extents.location_file(reference.target).filter(|_| self.sees_panics)?;
+        let callee = self.callee_name(reference)?;
         let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
         let tracks_caller = || self.location_files.contains(&file_end) && self.stays_unoptimised(reference);
         let is_passed =
@@ -326,6 +375,7 @@ impl<'a> Linker<'a> {
             Pointee::Import(name, addend) => {
                 draft.content.bytes(name).number(addend as u64);
                 draft.reads_environ |= is_environ(name);
+                draft.redirects |= redirects_output(name);
             }
             Pointee::ThreadLocal(offset) => {
                 draft.content.number(offset as u64);
@@ -389,10 +439,16 @@ impl<'a> Linker<'a> {
     fn add_range(&self, draft: &mut Draft, range: Range<Address>, origin: Address) {
         let first = self.extents.chunk_at(range.start);
         let cuts = self.extents.cuts[..self.extents.cuts.len() - 1].iter().enumerate().skip(first);
+        // From the very start of an object, C could also be reaching one of its own beside it. What else lies between
+        // them comes and goes with the layout.
+        let object = |address| self.elf.object_at(address).map(|index| &self.elf.objects[index]);
+        let is_foreign = |address| object(address).is_some_and(|it| !is_rust_symbol(it.name));
+        let is_margin =
+            range.start < origin && object(origin).is_some_and(|it| it.start == origin) && is_foreign(origin);
         for (index, &(start, cut)) in cuts.take_while(|(_, cut)| cut.0 < range.end) {
             // A chunk behind a soft cut is covered by the one before it.
-            if index == first || cut != Cut::Soft {
-                draft.content.number(start - origin);
+            if if is_margin { is_foreign(start) } else { index == first || cut != Cut::Soft } {
+                draft.content.number(if is_margin { u64::from(start == origin) } else { start - origin });
                 draft.edges.push(Edge::to(self.chunk_node(index)));
             }
         }
@@ -431,25 +487,53 @@ impl<'a> Linker<'a> {
 
     fn data(&self, range: Range<Address>) -> Draft {
         let mut draft = Draft::default();
-        draft.content.bytes(self.roots.neutralise(self.filled_bytes(&range)));
+        let callsite = self.callsite_position(&range);
+        match &callsite {
+            Some(callsite) => draft.position = Some(callsite.split(self.filled_bytes(&range), &mut draft.content)),
+            None => _ = draft.content.bytes(self.roots.neutralise(self.filled_bytes(&range))),
+        }
         // Two variables with the same first value are still two variables.
         if let Some(index) = self.elf.object_at(range.start) {
             let object = &self.elf.objects[index];
-            draft.content.digest(self.object_names[index]).number(range.start - object.start);
+            self.add_object_name(&mut draft, index);
+            draft.content.number(range.start - object.start);
         } else if let Some(section) = self.elf.section_at(range.start).filter(|it| it.role == Role::Variables) {
             let before = self.elf.objects.partition_point(|object| object.start <= range.start).checked_sub(1);
             match before.filter(|&index| self.elf.objects[index].start >= section.range.start) {
                 Some(index) => {
-                    draft.content.digest(self.object_names[index]).number(range.start - self.elf.objects[index].end())
+                    self.add_object_name(&mut draft, index);
+                    draft.content.number(range.start - self.elf.objects[index].end())
                 }
                 None => draft.content.bytes(section.name).number(range.start - section.range.start),
             };
         }
         for &(slot, pointee) in self.elf.pointers_in(&range) {
             draft.content.number(slot - range.start);
-            self.add_pointee(&mut draft, pointee, Use::stored(self.elf, slot));
+            if callsite.as_ref().is_some_and(|callsite| callsite.name == Some((slot - range.start) as usize)) {
+                let mut name = Draft::default();
+                self.add_pointee(&mut name, pointee, Use::stored(self.elf, slot));
+                draft
+                    .edges
+                    .extend(name.edges.into_iter().map(|edge| Edge { positions: Some(Positions::Passed), ..edge }));
+            } else {
+                self.add_pointee(&mut draft, pointee, Use::stored(self.elf, slot));
+            }
         }
         draft
+    }
+
+    fn add_object_name(&self, draft: &mut Draft, object: usize) {
+        draft.content.digest(self.objects.names[object]);
+        draft.edges.extend(self.objects.namesakes.binary_search(&object).map(|it| Edge::to(self.namesake_node(it))));
+    }
+
+    /// Optimised code would read the position without a call.
+    fn callsite_position(&self, range: &Range<Address>) -> Option<Callsite> {
+        Callsite::find(
+            self.elf,
+            &self.elf.objects[self.elf.object_at(range.start).filter(|_| self.code.is_unoptimised)?],
+            range,
+        )
     }
 
     /// A test depends on its own entry in the table of tests, through the function that the entry names.
@@ -538,29 +622,4 @@ impl<'a> Linker<'a> {
         };
         (0..extents.cuts.len() - 1).filter(is_stray).map(|index| self.chunk_node(index)).collect()
     }
-}
-
-/// A digest of each object's name. Variables that share a name are told apart by their raw symbol and file.
-fn object_names(elf: &Elf) -> Vec<Digest> {
-    let is_variable = |start| elf.role_at(start) == Some(Role::Variables);
-    let mut names: Vec<_> = elf.objects.par_iter().map(|object| Digest::of(Name::new(object.name).text)).collect();
-    for attempt in 0..3 {
-        let mut counts = FxHashMap::<Digest, u64>::default();
-        for (name, _) in names.iter().zip(&elf.objects).filter(|(_, object)| is_variable(object.start)) {
-            *counts.entry(*name).or_default() += 1;
-        }
-        counts.retain(|_, count| *count > 1);
-        for (name, object) in names.iter_mut().zip(&elf.objects).filter(|(_, object)| is_variable(object.start)) {
-            let Some(count) = counts.get_mut(name) else { continue };
-            *count -= 1;
-            let mut digest = Hasher::default();
-            match attempt {
-                0 if !Name::new(object.name).is_rust() => digest.bytes(object.file),
-                0 | 1 => digest.bytes(object.name),
-                _ => digest.number(*count),
-            };
-            *name = digest.digest(*name).finish();
-        }
-    }
-    names
 }

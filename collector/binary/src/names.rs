@@ -105,6 +105,11 @@ impl Name {
         self.formats
     }
 
+    pub fn takes_template(&self) -> bool {
+        self.formats
+            && (self.text == "core::fmt::Arguments::new" || self.text.starts_with("<core::fmt::Arguments>::new::<"))
+    }
+
     /// Whether it is part of the start-up code that the C compiler links into everything.
     pub fn is_c_runtime(&self) -> bool {
         ["register_tm_clones", "deregister_tm_clones", "__do_global_dtors_aux"].contains(&&*self.text)
@@ -129,7 +134,36 @@ impl Name {
     }
 
     pub fn reads_location(&self) -> bool {
-        self.text.trim_start_matches(['<', '&']).starts_with("core::panic::location::Location")
+        let path = self.text.trim_start_matches(['<', '&']);
+        let reads_metadata = |rest: &str| ["::line", "::name", "::fmt"].iter().any(|method| rest.ends_with(method));
+        path.starts_with("core::panic::location::Location")
+            || path.strip_prefix("tracing_core::metadata::Metadata").is_some_and(reads_metadata)
+    }
+
+    /// Whether it lets its caller see what a panic would only print.
+    pub fn intercepts_panics(&self) -> bool {
+        self.standard_with(&[
+            "panicking::set_hook",
+            "panicking::take_hook",
+            "panicking::update_hook",
+            "set_output_capture",
+        ])
+    }
+
+    pub fn handles_type_ids(&self) -> bool {
+        self.standard_with(&["any::", "type_id", "downcast"]) || self.text.ends_with(" as core::any::Any>::type_id")
+    }
+
+    fn trait_of_type_id(&self) -> Option<&str> {
+        self.text.trim_start_matches(['<', '&']).strip_prefix("core::any::TypeId as core::")
+    }
+
+    pub fn orders_type_ids(&self) -> bool {
+        self.trait_of_type_id().is_some_and(|it| it.starts_with("hash::") || it.contains("Ord"))
+    }
+
+    pub fn prints_type_ids(&self) -> bool {
+        self.trait_of_type_id().is_some_and(|it| it.starts_with("fmt::"))
     }
 
     pub fn prints_panic_backtrace(&self) -> bool {
@@ -204,6 +238,14 @@ fn crates_in(symbol: &str) -> impl Iterator<Item = &str> {
 pub fn is_environ(symbol: &[u8]) -> bool {
     let unversioned = symbol.split(|&byte| byte == b'@').next().unwrap_or_default();
     matches!(unversioned, b"environ" | b"_environ" | b"__environ")
+}
+
+pub fn is_rust_symbol(symbol: &[u8]) -> bool {
+    symbol.starts_with(b"_R") || (symbol.starts_with(b"_ZN") && memchr::memmem::find(symbol, b"17h").is_some())
+}
+
+pub fn redirects_output(import: &[u8]) -> bool {
+    matches!(import, b"dup" | b"dup2" | b"dup3" | b"freopen" | b"freopen64")
 }
 
 /// Drops `.12` and `.llvm.345`, which change when other code does.

@@ -1,7 +1,7 @@
 //! Which functions get probes, and how a map of counters becomes the set of methods that ran.
 
 use crate::elf::{Elf, ElfError};
-use crate::functions::{Code, Function, FunctionIndex};
+use crate::functions::{Code, Function, FunctionIndex, Origin};
 use crate::graph::NodeIndex;
 use crate::identity::Methods;
 use crate::links::Links;
@@ -28,6 +28,8 @@ pub struct ProbePlan {
     implied: Vec<(u32, RoaringBitmap)>,
     read_positions: RoaringBitmap,
     panic: RoaringBitmap,
+    /// Methods that can get at a panic's message, other than the toolchain's.
+    intercept_panic: RoaringBitmap,
     print_panic_backtrace: RoaringBitmap,
     resolve_backtrace: RoaringBitmap,
     ensure_folder: RoaringBitmap,
@@ -40,7 +42,10 @@ pub struct ProbePlan {
 /// What a process can have done that no system call shows, judged by the methods that it ran.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Behaviour {
+    /// What it can have seen itself.
     pub positions: Positions,
+    /// It printed a position, for whoever reads its output.
+    pub panicked: bool,
     pub printed_panic_backtrace: bool,
     pub resolved_backtrace: bool,
     pub ensured_folder: bool,
@@ -61,7 +66,6 @@ impl ProbePlan {
             |test: fn(&Name) -> bool| code.iter().filter(|it| test(&it.1.name)).map(|it| method(it.0)).collect();
         let mut plan = ProbePlan {
             always: RoaringBitmap::from([REST]),
-            read_positions: named(Name::reads_location),
             panic: named(Name::starts_panic),
             print_panic_backtrace: named(Name::prints_panic_backtrace),
             resolve_backtrace: named(Name::resolves_own_backtrace),
@@ -73,6 +77,22 @@ impl ProbePlan {
         let as_methods = |functions: Vec<Option<FunctionIndex>>| {
             functions.into_iter().map(|it| it.map_or(REST, method)).collect::<RoaringBitmap>()
         };
+
+        // The toolchain reads a position to print a panic, and libtest takes that message only to print it later.
+        let is_users = |it: &Option<FunctionIndex>| it.is_none_or(|it| code[it].origin != Origin::Precompiled);
+        let users_of = |test: fn(&Name) -> bool| {
+            let functions = code.iter().filter(|it| test(&it.1.name)).map(|it| it.0);
+            let users = functions
+                .flat_map(|it| if is_users(&Some(it)) { vec![Some(it)] } else { referrers.of(NodeIndex(it.0)) });
+            as_methods(users.filter(is_users).collect())
+        };
+        plan.read_positions = users_of(Name::reads_location);
+        let redirects = links.redirectors.iter().flat_map(|&node| referrers.users(node)).filter(is_users);
+        plan.intercept_panic = users_of(Name::intercepts_panics) | as_methods(redirects.collect());
+        let is_visible = |it: &Function| it.origin == Origin::Precompiled && it.name.intercepts_panics();
+        if elf.is_static() || !code.functions.iter().any(is_visible) {
+            plan.intercept_panic.insert(REST);
+        }
 
         let mut blocked = FxHashSet::default();
         let mut entered_midway = FxHashSet::default();
@@ -186,8 +206,10 @@ impl ProbePlan {
 
     pub fn behaviour(&self, reached: &RoaringBitmap) -> Behaviour {
         let ran = |methods: &RoaringBitmap| !methods.is_disjoint(reached);
+        let saw_panic = ran(&self.panic) && ran(&self.intercept_panic);
         Behaviour {
-            positions: match (ran(&self.panic) || ran(&self.resolve_backtrace), ran(&self.read_positions)) {
+            panicked: ran(&self.panic),
+            positions: match (saw_panic || ran(&self.resolve_backtrace), ran(&self.read_positions)) {
                 (true, _) => Positions::All,
                 (false, true) => Positions::Passed,
                 (false, false) => Positions::Plain,

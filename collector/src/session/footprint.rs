@@ -70,9 +70,16 @@ impl Session<'_> {
         let did = |what: fn(&testimpact_binary::Behaviour) -> bool| behaviours.iter().any(what);
 
         let paths = self.paths.findings(inputs, did(|it| it.ensured_folder) || self.ran_foreign_program);
+        // libtest judges a panic by its message alone. Any other program may be reading where it happened.
+        let is_libtest_alone = !self.sensitive
+            && !self.ran_foreign_program
+            && self.modules.values().map(|used| used.started + used.mapped).sum::<u32>() == 1
+            && self.modules.values().any(|used| used.started == 1 && used.module.framework == Some(Framework::Libtest));
+        let seen =
+            behaviours.iter().map(|it| if it.panicked && !is_libtest_alone { Positions::All } else { it.positions });
         let mut footprint = Footprint {
             methods,
-            positions: behaviours.iter().map(|it| it.positions).max().unwrap_or_default(),
+            positions: seen.max().unwrap_or_default(),
             inputs: paths.inputs,
             incomplete: self.incomplete.clone(),
             sensitive: self.sensitive

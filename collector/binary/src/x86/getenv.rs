@@ -61,7 +61,7 @@ pub fn hook_getenv(library: &[u8]) -> Option<ProbedCode> {
     let elf = Elf::outline(library).ok()?;
     let getenv = elf.dynamic.iter().find(|symbol| symbol.name == b"getenv")?;
     let entry = getenv.address?;
-    if scan(&elf, entry..entry + getenv.size).first_label.is_some_and(|label| label < entry + JUMP) {
+    if scan(&elf, entry..entry + getenv.size, None).first_label.is_some_and(|label| label < entry + JUMP) {
         return None;
     }
     let (layout, mut text) = lay_out(&elf, &[entry], 1, LOG_SIZE as u64)?;

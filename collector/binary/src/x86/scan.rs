@@ -1,11 +1,13 @@
 //! Splits a function into a digest of its code without addresses, and a list of what those addresses were.
 
 use super::decoder;
+use super::frame::Frame;
 use crate::elf::{Elf, THREAD_LOCALS};
+use crate::inlined::Inlined;
 use iced_x86::{ConstantOffsets, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use std::ops::Range;
-use testimpact_schemas::Digest;
 use testimpact_schemas::probe::Address;
+use testimpact_schemas::{Digest, Hasher};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
@@ -34,6 +36,8 @@ pub struct Reference {
     pub bound: Option<u32>,
     /// The code reads 32-bit offsets from there and adds them to the address.
     pub offsets: bool,
+    /// The code goes on to compare what is there, as `assert_eq!` does with a number.
+    pub is_compared: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,8 +51,12 @@ pub enum Style {
 #[derive(Clone, Debug, Default)]
 pub struct Scan {
     pub code: Digest,
+    /// A better digest, if the function turns out to be unoptimised. See `frame`.
+    pub unshuffled: Option<Digest>,
     pub references: Vec<Reference>,
     pub style: Style,
+    /// It has a tail call or an aligned loop. Unoptimised code can show the other signs.
+    pub is_plainly_optimised: bool,
     /// The lowest address past the entry that the function's own branches reach.
     pub first_label: Option<Address>,
     pub jumps_indirectly: bool,
@@ -90,19 +98,29 @@ struct Scanner<'a> {
     has_frame_pointer: bool,
 }
 
-/// Scans a whole function.
-pub fn scan(elf: &Elf, function: Range<Address>) -> Scan {
+/// Scans a whole function. `inlined` is given if its frame may have been shuffled.
+pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> Scan {
     let bytes = code_of(elf, &function);
-    let mut scanner = Scanner::new(elf, function.clone());
+    let (mut scanner, mut frame) = (Scanner::new(elf, function.clone()), inlined.map(Frame::new));
     scanner.code = bytes.to_vec();
     let mut decoder = decoder(bytes, function.start);
     let mut instruction = Instruction::default();
     while decoder.can_decode() {
         let offset = decoder.position();
         decoder.decode_out(&mut instruction);
-        scanner.step(&instruction, offset, || decoder.get_constant_offsets(&instruction));
+        let fields = || decoder.get_constant_offsets(&instruction);
+        scanner.step(&instruction, offset, fields);
+        if let Some(frame) = &mut frame {
+            frame.step(&instruction, offset, || displacement_field(offset, fields()));
+        }
     }
-    scanner.finish()
+    scanner.scan.references.shrink_to_fit();
+    let code = Digest::of(&scanner.code);
+    let unshuffled = frame.filter(|_| !scanner.scan.is_plainly_optimised).map(|frame| {
+        let slots = frame.renumber(function.start, &mut scanner.code);
+        Hasher::default().bytes(&scanner.code).digest(slots).finish()
+    });
+    Scan { code, unshuffled, ..scanner.scan }
 }
 
 /// Scans the instructions that `keep` accepts, as if the others and their stack slots were not there.
@@ -145,7 +163,7 @@ pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> 
             scanner.step(&instruction, offset, || decoder.get_constant_offsets(&instruction));
         }
     }
-    scanner.finish()
+    Scan { code: Digest::of(&scanner.code), ..scanner.scan }
 }
 
 fn code_of<'a>(elf: &Elf<'a>, function: &Range<Address>) -> &'a [u8] {
@@ -175,12 +193,6 @@ impl<'a> Scanner<'a> {
         }
     }
 
-    fn finish(mut self) -> Scan {
-        self.scan.code = Digest::of(&self.code);
-        self.scan.references.shrink_to_fit();
-        self.scan
-    }
-
     /// Handles one instruction, whose bytes are at `offset` in `self.code`.
     fn step(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
         if instruction.is_invalid() {
@@ -200,7 +212,7 @@ impl<'a> Scanner<'a> {
             Mnemonic::Call => self.call(instruction, new),
             Mnemonic::Jmp if new.is_some() => self.note_callee(instruction, new),
             Mnemonic::Cmp | Mnemonic::Test => {}
-            Mnemonic::Push if instruction.op0_register() == Register::R14 => self.looks_optimised(),
+            Mnemonic::Push if instruction.op0_register() == Register::R14 => self.scan.style = Style::Optimised,
             Mnemonic::Push => {}
             Mnemonic::Nop if instruction.len() > 1 => self.looks_optimised(),
             Mnemonic::Mov if instruction.op1_kind() == OpKind::Register && new.is_none() => {
@@ -222,14 +234,28 @@ impl<'a> Scanner<'a> {
     }
 
     fn looks_optimised(&mut self) {
-        self.scan.style = Style::Optimised;
+        (self.scan.style, self.scan.is_plainly_optimised) = (Style::Optimised, true);
     }
 
     fn refer(&mut self, instruction: &Instruction, target: Address, usage: Usage, field: Range<usize>) {
         self.code[field].fill(0);
+        if instruction.mnemonic() == Mnemonic::Cmp
+            && let Some(last) = self.scan.references[self.block_start..].last_mut()
+        {
+            last.is_compared = last.target == target && last.stride.is_none() && matches!(usage, Usage::Access(_));
+        }
         let at = Address(instruction.ip());
-        let reference =
-            Reference { target, at, usage, length: None, callee: None, stride: None, bound: None, offsets: false };
+        let reference = Reference {
+            target,
+            at,
+            usage,
+            length: None,
+            callee: None,
+            stride: None,
+            bound: None,
+            offsets: false,
+            is_compared: false,
+        };
         self.scan.references.push(reference);
     }
 
@@ -277,10 +303,8 @@ impl<'a> Scanner<'a> {
         } else {
             return;
         };
-        let fields = fields();
-        let start = offset + fields.displacement_offset();
         let usage = if exact { Usage::Access(size) } else { inexact };
-        self.refer(instruction, target, usage, start..start + fields.displacement_size());
+        self.refer(instruction, target, usage, displacement_field(offset, fields()));
         if indexed && (target < THREAD_LOCALS || instruction.memory_index() != Register::None) {
             self.note_stride(self.scan.references.len() - 1, instruction);
         }
@@ -372,6 +396,11 @@ impl<'a> Scanner<'a> {
         }
         self.held.0[8..12].fill(None);
     }
+}
+
+fn displacement_field(offset: usize, fields: ConstantOffsets) -> Range<usize> {
+    let start = offset + fields.displacement_offset();
+    start..start + fields.displacement_size()
 }
 
 fn immediate_field(offset: usize, fields: ConstantOffsets) -> Range<usize> {

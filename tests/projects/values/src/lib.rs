@@ -22,6 +22,27 @@ const LIMITS: &Limits = &Limits { low: 1, rate: 0.5, high: 900 };
 #[test] fn one_field() { assert_eq!(black_box(LIMITS.rate), 0.5) }
 #[test] fn whole_struct() { assert_eq!(span(black_box(LIMITS)), 899) }
 
+struct Sizes { small: u64, medium: u64, large: u64 }
+const SIZES: Sizes = Sizes { small: 2, medium: 40, large: 600 };
+#[inline(never)] fn total(sizes: &Sizes) -> u64 { sizes.small + sizes.medium + sizes.large }
+
+// With something to drop, the compiler folds the field's offset into the address.
+#[test] fn field_by_address() { let text = String::new(); assert_eq!(format!("{text}{}", SIZES.medium), "40") }
+#[test] fn past_a_borrowed_field() { assert_eq!(total(black_box(&SIZES)), 642) }
+
+#[derive(Default)] struct Flags { quiet: u64, loud: u64, fast: u64 }
+#[inline(never)] fn volume(flags: &Flags) -> u64 { black_box((flags.quiet, flags.fast)); flags.loud }
+
+#[test] fn field_on_the_stack() {
+    let mut flags = Flags::default();
+    flags.loud = "3".parse::<u64>().unwrap() + black_box(Some(4)).unwrap();
+    assert_eq!(volume(&flags), 7)
+}
+
+fn is_kind<T: 'static>(value: &dyn std::any::Any) -> bool { value.is::<T>() }
+#[test] fn other_kinds() { assert!(is_kind::<Flags>(&Flags::default()) && !is_kind::<Sizes>(&Flags::default())) }
+#[test] fn kind_of_a_value() { type Kind = Sizes; assert!(is_kind::<Kind>(&SIZES)) }
+
 struct Position { file: &'static str, line: u32, column: u32 }
 #[inline(never)] fn line_of(position: &Position) -> u32 { black_box((position.file, position.column)); position.line }
 

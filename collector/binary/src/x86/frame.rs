@@ -1,0 +1,203 @@
+//! Digests a function's stack slots by their use instead of by their place.
+//!
+//! Unoptimised Rust still inlines `unwrap` and its kin, in the order of their symbols' hashes, and each brings its slots
+//! along. So any version bump shuffles the frames. Renumbering every offset would hide a write that moved to another
+//! field of something passed by address, so a frame is cut only where objects are known to meet.
+
+use crate::inlined::Inlined;
+use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use std::ops::Range;
+use testimpact_schemas::probe::Address;
+use testimpact_schemas::{Digest, Hasher};
+
+/// Finding relays takes quadratic time, so a huge function keeps them.
+const MOST_STEPS: usize = 1 << 20;
+
+struct SlotUse {
+    instruction: Range<Address>,
+    /// Where the offset is in the function's bytes.
+    field: Range<usize>,
+    offset: i64,
+    /// 0 if its address is taken, or indexed.
+    width: i64,
+    only_writes: bool,
+    /// What it is moved to or from.
+    register: Register,
+}
+
+/// Two stores and a jump, which is how an exception is passed on.
+struct HandOver {
+    /// The first store, as an index into the uses.
+    stores: usize,
+    field: Range<usize>,
+    target: Address,
+}
+
+pub struct Frame<'a> {
+    inlined: &'a Inlined,
+    uses: Vec<SlotUse>,
+    hand_overs: Vec<HandOver>,
+    size: i64,
+}
+
+/// Whether these move an exception and its selector, one after the other.
+fn moves_exception(uses: &[SlotUse], stores: bool) -> bool {
+    matches!(uses, [first, second] if first.instruction.end == second.instruction.start
+        && (first.register, second.register) == (Register::RCX, Register::EAX)
+        && (first.only_writes, second.only_writes) == (stores, stores))
+}
+
+/// Given uses in the order of their offsets, those of each offset that no lower one overlaps.
+fn separate<'a, 'b>(uses: &'a [&'b SlotUse]) -> impl Iterator<Item = &'a [&'b SlotUse]> {
+    let mut covered = 0;
+    uses.chunk_by(|a, b| a.offset == b.offset).filter(move |slot| {
+        let end = slot.iter().map(|it| it.offset + it.width).fold(covered, i64::max);
+        slot[0].offset >= std::mem::replace(&mut covered, end)
+    })
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(inlined: &'a Inlined) -> Frame<'a> {
+        Frame { inlined, uses: Vec::new(), hand_overs: Vec::new(), size: 0 }
+    }
+
+    /// The instruction is at `offset` in the function's bytes. `field` says where its displacement is.
+    pub fn step(&mut self, instruction: &Instruction, offset: usize, field: impl FnOnce() -> Range<usize>) {
+        use Mnemonic::{Jmp, Mov, Movaps, Movsd, Movss, Movups, Sub};
+        let (at, mnemonic) = (Address(instruction.ip()), instruction.mnemonic());
+        if instruction.memory_base() == Register::RSP && instruction.memory_displ_size() > 0 {
+            let only_writes =
+                instruction.op0_kind() == OpKind::Memory && matches!(mnemonic, Mov | Movaps | Movups | Movsd | Movss);
+            let is_exact = instruction.memory_index() == Register::None && mnemonic != Mnemonic::Lea;
+            let is_move = mnemonic == Mov && is_exact;
+            self.uses.push(SlotUse {
+                instruction: at..Address(instruction.next_ip()),
+                field: field(),
+                offset: instruction.memory_displacement64() as i64,
+                width: if is_exact { instruction.memory_size().size() as i64 } else { 0 },
+                only_writes,
+                register: if is_move { instruction.op_register(only_writes.into()) } else { Register::None },
+            });
+        } else if mnemonic == Sub && instruction.op0_register() == Register::RSP {
+            self.size = self.size.wrapping_add(instruction.try_immediate(1).unwrap_or(0) as i64);
+        } else if mnemonic == Jmp
+            && instruction.op0_kind() == OpKind::NearBranch64
+            && let Some(stores) = self.uses.len().checked_sub(2)
+            && self.uses[stores + 1].instruction.end == at
+            && moves_exception(&self.uses[stores..], true)
+        {
+            let (field, target) = (offset + 1..offset + instruction.len(), Address(instruction.near_branch_target()));
+            self.hand_overs.push(HandOver { stores, field, target });
+        }
+    }
+
+    fn slots(&self, first: usize) -> [i64; 2] {
+        [first, first + 1].map(|index| self.uses[index].offset)
+    }
+
+    /// Where a hand-over's block starts, if all that it does is pass on what only other hand-overs have stored.
+    fn relay_start(&self, relay: &HandOver) -> Option<Address> {
+        let loads = relay.stores.checked_sub(2).filter(|&it| moves_exception(&self.uses[it..it + 2], false))?;
+        let (start, slots) = (self.uses[loads].instruction.start, self.slots(loads));
+        let mut feeders = self.hand_overs.iter().filter(|it| it.target == start);
+        let is_private =
+            || self.uses.iter().filter(|it| slots.contains(&it.offset)).count() == 2 * feeders.clone().count() + 2;
+        let is_relay =
+            self.uses[loads + 1].instruction.end == self.uses[relay.stores].instruction.start && is_private();
+        (is_relay && feeders.all(|it| self.slots(it.stores) == slots)).then_some(start)
+    }
+
+    /// Each inlined call adds a relay in front of the caller's clean-up, again in their order. This blanks the relays,
+    /// and takes each other hand-over to go straight to where they lead.
+    fn skip_relays(&mut self, start: Address, code: &mut [u8], digest: &mut Hasher) {
+        self.hand_overs.retain(|it| it.target - start < code.len() as u64);
+        if self.hand_overs.len() * self.uses.len() > MOST_STEPS {
+            return;
+        }
+        let relays: Vec<_> = self.hand_overs.iter().map(|it| self.relay_start(it)).collect();
+        let next = |&index: &usize| relays.iter().position(|&it| it == Some(self.hand_overs[index].target));
+        let ends: Vec<_> =
+            (0..relays.len()).map(|it| std::iter::successors(Some(it), next).take(64).last().unwrap_or(it)).collect();
+        let ends: Vec<_> =
+            ends.iter().map(|&it| (self.slots(self.hand_overs[it].stores), self.hand_overs[it].target)).collect();
+        for ((from, relay), (slots, target)) in self.hand_overs.iter().zip(relays).zip(ends).rev() {
+            if let Some(relay) = relay {
+                code[(relay - start) as usize..from.field.end].fill(0);
+                self.uses.drain(from.stores - 2..from.stores + 2);
+            } else {
+                code[from.field.clone()].fill(0);
+                [self.uses[from.stores].offset, self.uses[from.stores + 1].offset] = slots;
+                digest.number(target - start);
+            }
+        }
+    }
+
+    /// Where objects start: at each variable, and at the first slot in use past its end. Between two of those, each
+    /// slot stands alone if no address is taken.
+    fn listed_cuts(&self) -> Vec<i64> {
+        let uses = self.by_offset();
+        let next_used = |end: i64| {
+            uses.get(uses.partition_point(|it| it.offset < end)).map(|it| it.offset).filter(|&it| it < self.size)
+        };
+        let edges = self.inlined.variables.iter().flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
+        let mut cuts: Vec<_> = edges.flatten().filter(|&cut| cut > 0).collect();
+        cuts.sort_unstable();
+        let listed = cuts.clone();
+        let piece = |it: &SlotUse| listed.partition_point(|&cut| cut <= it.offset);
+        let in_frame = &uses[..uses.partition_point(|it| it.offset < self.size)];
+        for uses in in_frame.chunk_by(|a, b| piece(a) == piece(b)) {
+            if piece(uses[0]) > 0 && uses.iter().all(|it| it.width > 0) {
+                cuts.extend(separate(uses).map(|slot| slot[0].offset));
+            }
+        }
+        cuts
+    }
+
+    fn by_offset(&self) -> Vec<&SlotUse> {
+        let mut uses: Vec<_> = self.uses.iter().collect();
+        uses.sort_by_key(|it| it.offset);
+        uses
+    }
+
+    /// Where DWARF lists no variables: the slots that are written first, and then read by inlined code alone.
+    fn guessed_cuts(&self) -> Vec<i64> {
+        let is_temporary = |uses: &&[&SlotUse]| {
+            let mut reads = uses.iter().filter(|it| !it.only_writes).peekable();
+            uses[0].only_writes && reads.peek().is_some() && reads.all(|it| self.inlined.holds(it.instruction.start))
+        };
+        separate(&self.by_offset()).filter(is_temporary).map(|slot| slot[0].offset).collect()
+    }
+
+    /// Blanks the offsets in the `code` of the function at `start`, and returns a digest to stand for them.
+    pub fn renumber(mut self, start: Address, code: &mut [u8]) -> Digest {
+        let mut digest = Hasher::default();
+        let is_guessed = self.inlined.variables.is_empty();
+        let mut cuts = if is_guessed { self.guessed_cuts() } else { self.listed_cuts() };
+        // The slot at 0 is used without an offset, and past the frame lie the caller's arguments.
+        cuts.retain(|&cut| cut > 0);
+        cuts.push(self.size);
+        cuts.sort_unstable();
+        cuts.dedup();
+        if cuts.last() != Some(&self.size) {
+            return digest.finish();
+        }
+        self.skip_relays(start, code, &mut digest);
+        let (mut numbers, mut count) = (vec![0; cuts.len()], 0);
+        for it in &self.uses {
+            code[it.field.clone()].fill(0);
+            if !(cuts[0]..self.size).contains(&it.offset) {
+                digest.number(it.offset as u32 as u64);
+                continue;
+            }
+            let piece = cuts.partition_point(|&cut| cut <= it.offset) - 1;
+            if numbers[piece] == 0 {
+                count += 1;
+                numbers[piece] = count;
+                // A guessed cut may be a field's. Its moving to another field then shows in where the pieces end.
+                digest.number(if is_guessed { (cuts[piece + 1] - cuts[piece]) as u64 } else { 0 });
+            }
+            digest.number(numbers[piece] << 32 | (it.offset - cuts[piece]) as u64);
+        }
+        digest.number(if is_guessed { cuts[0] as u64 } else { 0 }).finish()
+    }
+}
