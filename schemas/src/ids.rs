@@ -39,16 +39,19 @@ impl Hasher {
         self.number(xxh3_64_with_seed(bytes, 0))
     }
 
+    #[inline]
     pub fn number(&mut self, number: u64) -> &mut Self {
         let pair = (u128::from(self.0) << 64) | u128::from(number);
         self.0 = xxh3_64_with_seed(&pair.to_le_bytes(), 0);
         self
     }
 
+    #[inline]
     pub fn digest(&mut self, digest: Digest) -> &mut Self {
         self.number(digest.0)
     }
 
+    #[inline]
     pub fn finish(&self) -> Digest {
         Digest(self.0)
     }

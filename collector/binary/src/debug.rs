@@ -1,5 +1,6 @@
 //! What DWARF adds to symbols: generic arguments, source files and lines. Nothing depends on its being there.
 
+use crate::entries::{Entry, attributes, walk};
 use crate::inlined::{Inlined, InlinedReader};
 use gimli::{AttributeValue, DwarfSections, EndianSlice, LittleEndian, UnitOffset};
 use object::{Object, ObjectSection};
@@ -63,10 +64,11 @@ impl<'a> DebugInfo<'a> {
         let units: Vec<_> = headers.par_iter().filter_map(|header| read_unit(&dwarf, &headers, *header).ok()).collect();
         let mut sources = Sources::default();
         let mut numbers = FxHashMap::default();
+        sources.functions.reserve(units.iter().map(|unit| unit.functions.len()).sum());
         for unit in units {
             let mut number = |path: PathBuf| {
-                *numbers.entry(path).or_insert_with_key(|path| {
-                    sources.files.push(roots.place(path));
+                *numbers.entry(path.into_os_string()).or_insert_with_key(|path| {
+                    sources.files.push(roots.place(path.as_ref()));
                     sources.files.len() as u32 - 1
                 })
             };
@@ -137,37 +139,22 @@ fn read_unit<'a>(
         return Ok(found);
     }
     let mut others = FxHashMap::default();
-    let language = unit.entries_tree(None)?.root()?.entry().attr_value(gimli::DW_AT_language)?;
+    let [language] = attributes(&unit, UnitOffset(header.header_size()), [gimli::DW_AT_language])?;
     let is_rust = language == Some(AttributeValue::Language(gimli::DW_LANG_Rust));
-    let (mut entries, mut inlined) = (unit.entries_raw(None)?, InlinedReader::default());
-    while !entries.is_empty() {
-        let offset = entries.next_offset();
-        let Some(abbreviation) = entries.read_abbreviation()? else { continue };
-        let has_code =
-            |it: &gimli::AttributeSpecification| matches!(it.name(), gimli::DW_AT_low_pc | gimli::DW_AT_ranges);
-        entries.skip_attributes(abbreviation.attributes())?;
-        let has_location = || abbreviation.attributes().iter().any(|it| it.name() == gimli::DW_AT_location);
-        match abbreviation.tag() {
-            gimli::DW_TAG_variable | gimli::DW_TAG_formal_parameter if has_location() => inlined.variable(offset),
-            gimli::DW_TAG_inlined_subroutine => inlined.call(offset),
-            _ => {}
-        }
-        if abbreviation.tag() != gimli::DW_TAG_subprogram || !abbreviation.attributes().iter().any(has_code) {
-            continue;
+    let mut inlined = InlinedReader::default();
+    walk(&unit, |entry, offset| {
+        if entry != Entry::Function {
+            inlined.member(entry, offset);
+            return Ok(());
         }
         inlined.enter(dwarf, &unit, None)?;
-        let (entry, mut starts) = (unit.entry(offset)?, Vec::new());
-        let has_ranges = abbreviation.attributes().iter().any(|it| it.name() == gimli::DW_AT_ranges);
-        if has_ranges && let Some(list) = entry.attr_value(gimli::DW_AT_ranges)? {
-            let mut ranges = dwarf.attr_ranges(&unit, list)?;
-            starts.extend(std::iter::from_fn(|| Some(ranges.as_mut()?.next().ok()??.begin)));
-        } else if let Some(low) = entry.attr_value(gimli::DW_AT_low_pc)? {
-            starts.extend(dwarf.attr_address(&unit, low)?);
-        }
+        let (first, mut ranges) = match attributes(&unit, offset, [gimli::DW_AT_ranges, gimli::DW_AT_low_pc])? {
+            [Some(list), _] => (None, dwarf.attr_ranges(&unit, list)?),
+            [None, low] => (low.map(|low| dwarf.attr_address(&unit, low)).transpose()?.flatten(), None),
+        };
+        let mut starts = first.into_iter().chain(std::iter::from_fn(|| Some(ranges.as_mut()?.next().ok()??.begin)));
         // The linker leaves functions that it dropped at address 0, where most of them are.
-        if starts.first().is_none_or(|&first| first <= 1) {
-            continue;
-        }
+        let Some(first) = starts.next().filter(|&first| first > 1) else { return Ok(()) };
         let mut source = Source::default();
         let mut next = found.describe(dwarf, &unit, offset, &mut source)?;
         // An instance names its abstract origin, which names its declaration.
@@ -185,15 +172,19 @@ fn read_unit<'a>(
             };
             next = found.describe(dwarf, owner, inner, &mut source)?;
         }
-        inlined.enter(dwarf, &unit, is_rust.then_some((Address(starts[0]), offset)))?;
-        found.functions.extend(starts.into_iter().map(|start| (Address(start), source)));
-    }
+        found.functions.extend([first].into_iter().chain(starts).map(|start| (Address(start), source)));
+        inlined.enter(dwarf, &unit, is_rust.then_some((Address(first), offset)))
+    })?;
     inlined.enter(dwarf, &unit, None)?;
     found.inlined = inlined.found;
-    if found.files.is_empty() {
+    if found.files.is_empty() && has_live_code(dwarf, &unit) {
         found.read_first_lines(dwarf, &unit)?;
     }
     Ok(found)
+}
+
+fn has_live_code(dwarf: &Dwarf, unit: &Unit) -> bool {
+    dwarf.unit_ranges(unit).is_ok_and(|mut all| std::iter::from_fn(|| all.next().ok()?).any(|it| it.begin > 1))
 }
 
 impl UnitSources {
@@ -257,7 +248,9 @@ impl UnitSources {
 /// `{impl#N}` is renumbered whenever an `impl` block is added above it.
 fn without_impl_numbers(name: &[u8]) -> Digest {
     let mut digest = Hasher::default();
-    for piece in name.split_inclusive(|&byte| byte == b'}') {
+    let mut start = 0;
+    for end in memchr::memchr_iter(b'}', name).map(|at| at + 1).chain([name.len()]) {
+        let piece = &name[std::mem::replace(&mut start, end)..end];
         let number = memchr::memrchr(b'#', piece).filter(|&hash| piece[..hash].ends_with(b"{impl"));
         digest.bytes(&piece[..number.unwrap_or(piece.len())]);
     }

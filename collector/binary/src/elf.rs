@@ -121,6 +121,7 @@ pub struct Elf<'a> {
     pub loader_facts: Vec<Vec<u8>>,
     thread_local_start: Address,
     image: Range<Address>,
+    section_starts: Ranks,
     slots: Ranks,
     object_starts: Ranks,
 }
@@ -217,6 +218,7 @@ impl<'a> Elf<'a> {
             self.sections.push(Section { name, range: start..start + size, bytes, role });
         }
         self.sections.sort_by_key(|section| section.range.start);
+        self.section_starts = Ranks::new(self.sections.iter().map(|section| section.range.start));
         let disjoint = self.sections.windows(2).all(|pair| pair[0].range.end <= pair[1].range.start);
         if disjoint { Ok(()) } else { Err(ElfError::Layout) }
     }
@@ -364,8 +366,7 @@ impl<'a> Elf<'a> {
     }
 
     pub fn section_index(&self, address: Address) -> Option<usize> {
-        let index = self.sections.partition_point(|section| section.range.end <= address);
-        self.sections.get(index).filter(|section| section.range.start <= address).map(|_| index)
+        self.section_starts.floor(address).filter(|&index| address < self.sections[index].range.end)
     }
 
     pub fn section_at(&self, address: Address) -> Option<&Section<'a>> {

@@ -249,7 +249,8 @@ impl<'a> Extents<'a> {
     /// If `slot` starts a slice that names a Rust source file, the address just past that name.
     pub fn source_file_at(&self, slot: Address) -> Option<Address> {
         let (name, length) = (self.elf.local_pointer_at(slot)?, self.elf.word(slot + 8)?);
-        self.text(name, length).filter(|text| text.ends_with(b".rs")).map(|_| name + length)
+        let is_named_so = self.elf.bytes_at(name).get(..length as usize)?.ends_with(b".rs");
+        (is_named_so && self.text(name, length).is_some()).then(|| name + length)
     }
 
     /// If `address` has the shape of a `Location`, the address just past its file's name.

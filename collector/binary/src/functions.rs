@@ -2,6 +2,7 @@
 
 use crate::debug::Sources;
 use crate::elf::{Elf, Pointee, Role, Symbol};
+use crate::meanings::Meaning;
 use crate::names::{Name, Scheme};
 use crate::ranks::Ranks;
 use crate::unwind::{self, Handlers};
@@ -173,7 +174,7 @@ fn pieces<'a>(elf: &Elf<'a>) -> Vec<(Symbol<'a>, u64)> {
 fn judge_origins(functions: &mut [Function]) {
     // A generic function of the standard library is compiled with the user's crate, and may hold the user's code. Where
     // the toolchain has v0 symbols, those tell the two apart.
-    let panics = functions.iter().find(|it| it.name.starts_panic() && it.name.text.starts_with("std::"));
+    let panics = functions.iter().find(|it| it.name.means(Meaning::StartsPanic) && it.name.text.starts_with("std::"));
     let toolchains = || functions.iter().filter(|it| it.name.wholly_toolchains);
     if toolchains().filter(|it| it.scan.style == Style::Unoptimised).count() * 5 > toolchains().count() {
         // The project builds the standard library itself.

@@ -44,9 +44,10 @@ impl Methods {
             Hasher::default().digest(levels[level][links.rest.get()]).digest(strays).finish()
         });
         let mut methods = vec![Method { id: MethodId::REST, digests: rest }];
-        let mut labels =
-            vec![Label { name: "(start-up data and data that no method refers to)".into(), ..Label::default() }];
-        let mut of_function = vec![0; names.len()];
+        let rest = Label { name: "(start-up data and data that no method refers to)".into(), ..Label::default() };
+        // In the order of the functions, which is kind to the cache.
+        let mut own_labels: Vec<_> = code.functions.par_iter().map(|it| label(elf, code, sources, it)).collect();
+        let (mut labels, mut of_function) = (vec![rest], vec![0; names.len()]);
         for copies in order.chunk_by(|a, b| a.0 == b.0) {
             let distinct = |level: usize| {
                 copies.chunk_by(move |a, b| a.1[level] == b.1[level]).map(move |alike| alike[0].1[level])
@@ -54,18 +55,19 @@ impl Methods {
             copies.iter().for_each(|copy| of_function[copy.2] = methods.len() as u32);
             methods
                 .push(Method { id: copies[0].0, digests: [0, 1, 2].map(|level| Digest::unordered(distinct(level))) });
-            let function = &code.functions[copies[0].2];
-            // The `main` that the compiler makes for tests claims the crate's first line.
-            let mut callees = function.scan.references.iter().filter_map(|it| code.callee(elf, it.target));
-            let is_made_up =
-                function.name.text.ends_with("::main") && callees.any(|it| code[it].name.runs_test_table());
-            let source =
-                sources.functions.get(&function.symbol.start).copied().filter(|_| !is_made_up).unwrap_or_default();
-            let name = function.name.text[..function.name.text.floor_char_boundary(NAME_LIMIT)].to_owned();
-            labels.push(Label { name, file: source.file, line: source.line });
+            labels.push(std::mem::take(&mut own_labels[copies[0].2]));
         }
         Methods { methods, labels: Labels { files: sources.files.clone(), labels }, of_function }
     }
+}
+
+fn label(elf: &Elf, code: &Code, sources: &Sources, function: &Function) -> Label {
+    // The `main` that the compiler makes for tests claims the crate's first line.
+    let mut callees = function.scan.references.iter().filter_map(|it| code.callee(elf, it.target));
+    let is_made_up = function.name.text.ends_with("::main") && callees.any(|it| code[it].name.runs_test_table());
+    let source = sources.functions.get(&function.symbol.start).copied().filter(|_| !is_made_up).unwrap_or_default();
+    let name = function.name.text[..function.name.text.floor_char_boundary(NAME_LIMIT)].to_owned();
+    Label { name, file: source.file, line: source.line }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -1,7 +1,8 @@
 //! What DWARF says of the frame of a Rust function that has others inlined into it.
 
 use crate::debug::{Bytes, Dwarf, Unit};
-use gimli::{AttributeValue, DwAt, LittleEndian, Reader, UnitOffset};
+use crate::entries::{Entry, attributes};
+use gimli::{AttributeValue, LittleEndian, Reader, UnitOffset};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
@@ -38,21 +39,6 @@ pub struct InlinedReader {
     pub found: Vec<(Address, Inlined)>,
 }
 
-fn attributes<'a, const N: usize>(
-    unit: &Unit<'a>,
-    entry: UnitOffset,
-    names: [DwAt; N],
-) -> gimli::Result<[Option<AttributeValue<Bytes<'a>>>; N]> {
-    let (mut entries, mut values) = (unit.entries_raw(Some(entry))?, [None; N]);
-    for &specification in entries.read_abbreviation()?.map_or(&[][..], |it| it.attributes()) {
-        match names.iter().position(|&name| name == specification.name()) {
-            Some(index) => values[index] = Some(entries.read_attribute(specification)?.raw_value()),
-            None => entries.skip_attributes(&[specification])?,
-        }
-    }
-    Ok(values)
-}
-
 fn size_of(unit: &Unit, variable: UnitOffset) -> Option<i64> {
     let [Some(AttributeValue::UnitRef(kind))] = attributes(unit, variable, [gimli::DW_AT_type]).ok()? else {
         return None;
@@ -61,12 +47,10 @@ fn size_of(unit: &Unit, variable: UnitOffset) -> Option<i64> {
 }
 
 impl InlinedReader {
-    pub fn variable(&mut self, entry: UnitOffset) {
-        self.variables.extend(self.function.map(|_| entry));
-    }
-
-    pub fn call(&mut self, entry: UnitOffset) {
-        self.calls.extend(self.function.map(|_| entry));
+    pub fn member(&mut self, kind: Entry, entry: UnitOffset) {
+        if self.function.is_some() {
+            if kind == Entry::Variable { &mut self.variables } else { &mut self.calls }.push(entry);
+        }
     }
 
     /// The entries that follow belong to `function`, or to none of interest.

@@ -6,6 +6,7 @@ use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS, is_mangled};
 use crate::extents::{Cut, Extents, FAR_BIAS, Use};
 use crate::functions::{Code, Function, FunctionIndex, Origin, through_tables};
 use crate::graph::{Edge, Node, NodeIndex};
+use crate::meanings::Meaning;
 use crate::names::Name;
 use crate::names::{is_environ, is_rust_symbol, redirects_output};
 use crate::objects::ObjectNames;
@@ -146,13 +147,13 @@ impl<'a> Linker<'a> {
             type_ids: if type_ids::are_only_compared(elf, code) { &extents.type_ids } else { &[] },
             environs: elf.objects.iter().filter(|object| is_environ(object.name)).map(|object| object.start).collect(),
             spans,
-            sees_panics: code.functions.iter().any(|function| function.name.starts_panic()),
+            sees_panics: code.functions.iter().any(|function| function.name.means(Meaning::StartsPanic)),
             locations_end_in_nul: false,
             location_files: FxHashSet::default(),
         };
         let locations = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
-            let file_end =
-                extents.location_file(Some(reference.target).filter(|_| reference.usage != Usage::Branch)?)?;
+            let is_passed = reference.callee.is_some() && !matches!(reference.usage, Usage::Branch | Usage::Access(_));
+            let file_end = is_passed.then(|| extents.location_file(reference.target))??;
             let callee = linker.callee_name(reference).filter(|callee| callee.is_standard())?;
             Some((file_end, callee.text == "core::panicking::panic_fmt"))
         });
@@ -227,7 +228,7 @@ impl<'a> Linker<'a> {
         for scan in [&function.scan].into_iter().chain(&function.registration) {
             self.add_scan(&mut draft, function, scan);
         }
-        if function.name.prints_type_ids() {
+        if function.name.means(Meaning::PrintsTypeIds) {
             let values = self.type_ids.iter().map(|&it| Digest::of(&self.elf.bytes_at(it)[..TYPE_ID as usize]));
             draft.content.digest(Digest::unordered(values));
         }
@@ -343,7 +344,8 @@ impl<'a> Linker<'a> {
     /// method of `Location`. Any other function than the standard library's may be taking the user's own data, unless
     /// the file's name is the compiler's own copy.
     fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
-        let file_end = self.extents.location_file(reference.target).filter(|_| self.sees_panics)?;
+        let is_passed = self.sees_panics && reference.callee.is_some() && reference.usage != Usage::Branch;
+        let file_end = is_passed.then(|| self.extents.location_file(reference.target))??;
         let callee = self.callee_name(reference)?;
         let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
         let tracks_caller = || self.location_files.contains(&file_end) && self.stays_unoptimised(reference);

@@ -1,5 +1,11 @@
 //! What a symbol's name says: its language, its stable part, and whether the standard library gives it a meaning.
 
+use crate::meanings::{Meaning, meanings};
+use memchr::memmem::Finder;
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::sync::LazyLock;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
     /// Rust, without generic arguments.
@@ -20,6 +26,7 @@ pub struct Name {
     standard: bool,
     panics: bool,
     formats: bool,
+    meanings: u16,
 }
 
 /// Crates that come compiled with the toolchain.
@@ -44,17 +51,17 @@ const VENDORED: [&str; 14] = [
 
 impl Name {
     pub fn new(symbol: &[u8]) -> Name {
-        let symbol = String::from_utf8_lossy(symbol);
+        let symbol = str::from_utf8(symbol).map_or_else(|_| String::from_utf8_lossy(symbol), Cow::Borrowed);
         if let Ok(rust) = rustc_demangle::try_demangle(&symbol) {
             let scheme = if symbol.starts_with("_R") { Scheme::V0 } else { Scheme::Legacy };
             // A C++ variable such as `_ZN1a1bE` reads as Rust too, but has no hash.
             if scheme == Scheme::V0 || symbol.contains("17h") {
                 let wholly_toolchains = scheme == Scheme::V0
                     && crates_in(&symbol).all(|it| STANDARD.contains(&it) || VENDORED.contains(&it));
-                return Name {
-                    wholly_toolchains,
-                    ..Name::demangled(without_copy_numbers(&format!("{rust:#}")), scheme)
-                };
+                let mut text = String::with_capacity(symbol.len());
+                _ = write!(text, "{rust:#}");
+                let text = if text.contains('.') { without_copy_numbers(&text) } else { text };
+                return Name { wholly_toolchains, ..Name::demangled(text, scheme) };
             }
         }
         let (mangled, suffix) = symbol.split_at(symbol.find('.').filter(|&dot| dot > 0).unwrap_or(symbol.len()));
@@ -69,12 +76,20 @@ impl Name {
 
     /// Settles what is asked of a name at every call of its function.
     fn demangled(text: String, scheme: Scheme) -> Name {
-        let name = Name { text, scheme, wholly_toolchains: false, standard: false, panics: false, formats: false };
+        let name = Name {
+            text,
+            scheme,
+            wholly_toolchains: false,
+            standard: false,
+            panics: false,
+            formats: false,
+            meanings: 0,
+        };
         let text = &name.text;
         let standard =
             name.is_from(|it| STANDARD.contains(&it)) || text == "rust_eh_personality" || text.starts_with("__rust_");
         let formats = standard && (text.contains("fmt") || text.ends_with("print"));
-        Name { standard, panics: standard && is_a_panic(text), formats, ..name }
+        Name { standard, panics: standard && is_a_panic(text), formats, meanings: meanings(text, standard), ..name }
     }
 
     pub fn is_rust(&self) -> bool {
@@ -88,11 +103,15 @@ impl Name {
     /// Whether a Rust function comes from one of `crates`: for a trait's method, both the type and the trait do.
     fn is_from(&self, crates: impl Fn(&str) -> bool) -> bool {
         let starts_in = |path: &str| {
-            let Some((head, _)) = path.split_once("::") else { return false };
+            let Some(head) = path.find(':').map(|colon| &path[..colon]) else { return false };
             // An inherent method of a primitive, like `<str>::len`, can only be the standard library's.
             head.ends_with('>') || head.rsplit(|c: char| !c.is_alphanumeric() && c != '_').next().is_some_and(&crates)
         };
-        let trait_name = || self.text.starts_with('<').then(|| self.text.split(" as ").nth(1)).flatten();
+        let trait_name = || {
+            static AS: LazyLock<Finder> = LazyLock::new(|| Finder::new(" as "));
+            let mut found = AS.find_iter(self.text.strip_prefix('<')?.as_bytes()).map(|at| at + 1);
+            Some(&self.text[found.next()? + 4..found.next().unwrap_or(self.text.len())])
+        };
         self.is_mangled_rust() && starts_in(&self.text) && trait_name().is_none_or(starts_in)
     }
 
@@ -119,60 +138,13 @@ impl Name {
         self.is_standard() || self.is_from(|name| STANDARD.contains(&name) || VENDORED.contains(&name))
     }
 
-    fn standard_with(&self, parts: &[&str]) -> bool {
-        self.is_standard() && !self.text.starts_with("core::ptr::") && parts.iter().any(|part| self.text.contains(part))
+    pub fn means(&self, meaning: Meaning) -> bool {
+        self.meanings >> meaning as u16 & 1 != 0
     }
 
     /// Whether calling it always panics.
     pub fn only_panics(&self) -> bool {
         self.panics
-    }
-
-    /// Every panic passes through one of these.
-    pub fn starts_panic(&self) -> bool {
-        self.standard_with(&["panic_with_hook", "rust_begin_unwind"])
-    }
-
-    pub fn reads_location(&self) -> bool {
-        let path = self.text.trim_start_matches(['<', '&']);
-        let reads_metadata = |rest: &str| ["::line", "::name", "::fmt"].iter().any(|method| rest.ends_with(method));
-        path.starts_with("core::panic::location::Location")
-            || path.strip_prefix("tracing_core::metadata::Metadata").is_some_and(reads_metadata)
-    }
-
-    /// Whether it lets its caller see what a panic would only print.
-    pub fn intercepts_panics(&self) -> bool {
-        self.standard_with(&[
-            "panicking::set_hook",
-            "panicking::take_hook",
-            "panicking::update_hook",
-            "set_output_capture",
-        ])
-    }
-
-    pub fn handles_type_ids(&self) -> bool {
-        self.standard_with(&["any::", "type_id", "downcast"]) || self.text.ends_with(" as core::any::Any>::type_id")
-    }
-
-    fn trait_of_type_id(&self) -> Option<&str> {
-        self.text.trim_start_matches(['<', '&']).strip_prefix("core::any::TypeId as core::")
-    }
-
-    pub fn orders_type_ids(&self) -> bool {
-        self.trait_of_type_id().is_some_and(|it| it.starts_with("hash::") || it.contains("Ord"))
-    }
-
-    pub fn prints_type_ids(&self) -> bool {
-        self.trait_of_type_id().is_some_and(|it| it.starts_with("fmt::"))
-    }
-
-    pub fn prints_panic_backtrace(&self) -> bool {
-        self.standard_with(&["backtrace::_print_fmt", "DisplayBacktrace"])
-    }
-
-    pub fn resolves_own_backtrace(&self) -> bool {
-        self.standard_with(&["backtrace::lazy_resolve", "backtrace::Capture", "std::backtrace::Backtrace as core::fmt"])
-            || self.text.starts_with("backtrace::symbolize")
     }
 
     /// Whether it is the standard library's way to list variables, which only matters by who calls it.
@@ -189,17 +161,6 @@ impl Name {
             .any(|it| path.starts_with(it))
             || self.text.starts_with("testing::internal::ExecDeathTest")
             || self.text == "testing::internal::GetEnviron()"
-    }
-
-    /// Whether it makes folders without minding that they exist.
-    pub fn ensures_folder(&self) -> bool {
-        self.standard_with(&["create_dir_all", "DirBuilder>::_create", "DirBuilder::_create"])
-            || self.text.contains("filesystem::create_directories")
-    }
-
-    pub fn asks_file_size(&self) -> bool {
-        self.standard_with(&["Metadata::len", "Metadata>::len", "MetadataExt>::size", "MetadataExt>::st_size"])
-            || self.text.contains("filesystem::file_size")
     }
 
     pub fn runs_test_table(&self) -> bool {

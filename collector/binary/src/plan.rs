@@ -5,9 +5,10 @@ use crate::functions::{Code, Function, FunctionIndex, Origin};
 use crate::graph::NodeIndex;
 use crate::identity::Methods;
 use crate::links::Links;
-use crate::names::Name;
+use crate::meanings::Meaning;
 use crate::x86::probe::{self, COUNTER, JUMP, ProbedCode, Trampolines};
 use crate::x86::scan::{Usage, uses_third_argument};
+use rayon::prelude::*;
 use roaring::RoaringBitmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
@@ -62,15 +63,14 @@ impl ProbePlan {
 
     pub(crate) fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods) -> ProbePlan {
         let method = |function: FunctionIndex| methods.of_function[function.0 as usize];
-        let named =
-            |test: fn(&Name) -> bool| code.iter().filter(|it| test(&it.1.name)).map(|it| method(it.0)).collect();
+        let named = |meaning| code.iter().filter(|it| it.1.name.means(meaning)).map(|it| method(it.0)).collect();
         let mut plan = ProbePlan {
             always: RoaringBitmap::from([REST]),
-            panic: named(Name::starts_panic),
-            print_panic_backtrace: named(Name::prints_panic_backtrace),
-            resolve_backtrace: named(Name::resolves_own_backtrace),
-            ensure_folder: named(Name::ensures_folder),
-            ask_file_size: named(Name::asks_file_size),
+            panic: named(Meaning::StartsPanic),
+            print_panic_backtrace: named(Meaning::PrintsPanicBacktrace),
+            resolve_backtrace: named(Meaning::ResolvesOwnBacktrace),
+            ensure_folder: named(Meaning::EnsuresFolder),
+            ask_file_size: named(Meaning::AsksFileSize),
             ..ProbePlan::default()
         };
         let referrers = Referrers::new(links, code.functions.len());
@@ -80,16 +80,16 @@ impl ProbePlan {
 
         // The toolchain reads a position to print a panic, and libtest takes that message only to print it later.
         let is_users = |it: &Option<FunctionIndex>| it.is_none_or(|it| code[it].origin != Origin::Precompiled);
-        let users_of = |test: fn(&Name) -> bool| {
-            let functions = code.iter().filter(|it| test(&it.1.name)).map(|it| it.0);
+        let users_of = |meaning| {
+            let functions = code.iter().filter(|it| it.1.name.means(meaning)).map(|it| it.0);
             let users = functions
                 .flat_map(|it| if is_users(&Some(it)) { vec![Some(it)] } else { referrers.of(NodeIndex(it.0)) });
             as_methods(users.filter(is_users).collect())
         };
-        plan.read_positions = users_of(Name::reads_location);
+        plan.read_positions = users_of(Meaning::ReadsLocation);
         let redirects = links.redirectors.iter().flat_map(|&node| referrers.users(node)).filter(is_users);
-        plan.intercept_panic = users_of(Name::intercepts_panics) | as_methods(redirects.collect());
-        let is_visible = |it: &Function| it.origin == Origin::Precompiled && it.name.intercepts_panics();
+        plan.intercept_panic = users_of(Meaning::InterceptsPanics) | as_methods(redirects.collect());
+        let is_visible = |it: &Function| it.origin == Origin::Precompiled && it.name.means(Meaning::InterceptsPanics);
         if elf.is_static() || !code.functions.iter().any(is_visible) {
             plan.intercept_panic.insert(REST);
         }
@@ -105,8 +105,9 @@ impl ProbePlan {
         if code.functions.iter().any(|function| function.name.cold_parent().is_some()) {
             code.iter().for_each(|(index, it)| parents.entry(&it.name.text).or_default().push(method(index)));
         }
+        let can_probe: Vec<_> = code.functions.par_iter().map(|function| can_probe(elf, function)).collect();
         for (index, function) in code.iter().filter(|it| !it.1.only_registers) {
-            let probed = !blocked.contains(&index) && can_probe(elf, function);
+            let probed = can_probe[index.0 as usize] && !blocked.contains(&index);
             if probed {
                 plan.sites.push(function.symbol.start);
                 plan.site_methods.push(method(index));
@@ -256,33 +257,38 @@ fn start_up(elf: &Elf, code: &Code) -> FxHashSet<FunctionIndex> {
 
 /// The graph's edges, backwards.
 struct Referrers {
-    /// Pairs of target and source, sorted.
-    edges: Vec<(NodeIndex, NodeIndex)>,
+    /// The sources of each node's edges, one node after another.
+    sources: Vec<NodeIndex>,
+    /// Where each node's sources start, then their count.
+    starts: Vec<u32>,
     functions: usize,
     rest: NodeIndex,
 }
 
 impl Referrers {
     fn new(links: &Links, functions: usize) -> Referrers {
-        let forwards = links
-            .nodes
-            .iter()
-            .enumerate()
-            .flat_map(|(from, node)| node.edges.iter().map(move |edge| (edge.to, NodeIndex(from as u32))));
-        let mut edges: Vec<_> = forwards.chain(links.strays.iter().map(|&stray| (stray, links.rest))).collect();
-        edges.sort_unstable();
-        edges.dedup();
-        Referrers { edges, functions, rest: links.rest }
+        let edges = || {
+            let nodes = links.nodes.iter().zip((0..).map(NodeIndex));
+            let forwards = nodes.flat_map(|(node, from)| node.edges.iter().map(move |edge| (edge.to, from)));
+            forwards.chain(links.strays.iter().map(|&stray| (stray, links.rest)))
+        };
+        let mut starts = vec![0; links.nodes.len() + 1];
+        edges().for_each(|(to, _)| starts[to.get()] += 1);
+        (1..starts.len()).for_each(|node| starts[node] += starts[node - 1]);
+        let mut sources = vec![links.rest; starts[links.nodes.len()] as usize];
+        edges().for_each(|(to, from)| {
+            starts[to.get()] -= 1;
+            sources[starts[to.get()] as usize] = from;
+        });
+        Referrers { sources, starts, functions, rest: links.rest }
     }
 
     /// The functions that refer to `node`, directly or through data. `None` is the rest of the module.
     fn of(&self, node: NodeIndex) -> Vec<Option<FunctionIndex>> {
         let (mut found, mut pending, mut seen) = (Vec::new(), vec![node], FxHashSet::from_iter([node]));
         while let Some(node) = pending.pop() {
-            let first = self.edges.partition_point(|edge| edge.0 < node);
-            for &(_, from) in
-                self.edges[first..].iter().take_while(|edge| edge.0 == node).filter(|edge| seen.insert(edge.1))
-            {
+            let sources = &self.sources[self.starts[node.get()] as usize..self.starts[node.get() + 1] as usize];
+            for &from in sources.iter().filter(|&&from| seen.insert(from)) {
                 match self.as_user(from) {
                     Some(user) => found.push(user),
                     None => pending.push(from),

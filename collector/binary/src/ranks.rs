@@ -3,6 +3,9 @@
 use crate::elf::THREAD_LOCALS;
 use testimpact_schemas::probe::Address;
 
+/// So that few addresses seldom share a bucket.
+const FEWEST_BUCKETS: u64 = 512;
+
 #[derive(Default)]
 pub struct Ranks {
     addresses: Vec<Address>,
@@ -17,7 +20,7 @@ impl Ranks {
         let addresses: Vec<_> = sorted.collect();
         let first = addresses.first().copied().unwrap_or_default();
         let span = addresses.iter().rfind(|&&it| it < THREAD_LOCALS).map_or(0, |&last| last - first);
-        let shift = (span / (addresses.len() as u64 + 1) + 1).ilog2();
+        let shift = (span / (addresses.len() as u64).max(FEWEST_BUCKETS) + 1).ilog2();
         let mut below = 0;
         let bucket_start = |bucket: u64| {
             below += addresses[below..].iter().take_while(|&&it| it - first < bucket << shift).count();
@@ -28,6 +31,7 @@ impl Ranks {
     }
 
     /// The index of the last address that is not above `address`.
+    #[inline]
     pub fn floor(&self, address: Address) -> Option<usize> {
         let offset = address.0.checked_sub(self.addresses.first()?.0)?;
         let bucket = ((offset >> self.shift) as usize).min(self.buckets.len() - 2);

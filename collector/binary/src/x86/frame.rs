@@ -4,6 +4,7 @@
 //! along. So any version bump shuffles the frames. Renumbering every offset would hide a write that moved to another
 //! field of something passed by address, so a frame is cut only where objects are known to meet.
 
+use super::moves::{Direction, Move, RAX, RCX, RSP};
 use crate::inlined::Inlined;
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
 use std::ops::Range;
@@ -21,8 +22,8 @@ struct SlotUse {
     /// 0 if its address is taken, or indexed.
     width: i64,
     only_writes: bool,
-    /// What it is moved to or from.
-    register: Register,
+    /// The general register that it is moved to or from.
+    register: Option<u8>,
 }
 
 /// Two stores and a jump, which is how an exception is passed on.
@@ -43,7 +44,7 @@ pub struct Frame<'a> {
 /// Whether these move an exception and its selector, one after the other.
 fn moves_exception(uses: &[SlotUse], stores: bool) -> bool {
     matches!(uses, [first, second] if first.instruction.end == second.instruction.start
-        && (first.register, second.register) == (Register::RCX, Register::EAX)
+        && [(first.register, first.width), (second.register, second.width)] == [(Some(RCX), 8), (Some(RAX), 4)]
         && (first.only_writes, second.only_writes) == (stores, stores))
 }
 
@@ -58,10 +59,24 @@ fn separate<'a, 'b>(uses: &'a [&'b SlotUse]) -> impl Iterator<Item = &'a [&'b Sl
 
 impl<'a> Frame<'a> {
     pub fn new(inlined: &'a Inlined) -> Frame<'a> {
-        Frame { inlined, uses: Vec::new(), hand_overs: Vec::new(), size: 0 }
+        Frame { inlined, uses: Vec::with_capacity(128), hand_overs: Vec::new(), size: 0 }
     }
 
-    /// The instruction is at `offset` in the function's bytes. `field` says where its displacement is.
+    /// The move is at `address`, which is at `offset` in the function's bytes.
+    pub fn plain_move(&mut self, it: &Move, address: Address, offset: usize) {
+        if it.base == RSP && it.offset_length > 0 {
+            self.uses.push(SlotUse {
+                instruction: address..address + it.length as u64,
+                field: offset + it.length - it.offset_length..offset + it.length,
+                offset: it.offset.into(),
+                width: it.width.into(),
+                only_writes: it.direction == Direction::Store,
+                register: it.register,
+            });
+        }
+    }
+
+    /// Any other instruction. It is at `offset` in the function's bytes. `field` says where its displacement is.
     pub fn step(&mut self, instruction: &Instruction, offset: usize, field: impl FnOnce() -> Range<usize>) {
         use Mnemonic::{Jmp, Mov, Movaps, Movsd, Movss, Movups, Sub};
         let (at, mnemonic) = (Address(instruction.ip()), instruction.mnemonic());
@@ -69,14 +84,14 @@ impl<'a> Frame<'a> {
             let only_writes =
                 instruction.op0_kind() == OpKind::Memory && matches!(mnemonic, Mov | Movaps | Movups | Movsd | Movss);
             let is_exact = instruction.memory_index() == Register::None && mnemonic != Mnemonic::Lea;
-            let is_move = mnemonic == Mov && is_exact;
+
             self.uses.push(SlotUse {
                 instruction: at..Address(instruction.next_ip()),
                 field: field(),
                 offset: instruction.memory_displacement64() as i64,
                 width: if is_exact { instruction.memory_size().size() as i64 } else { 0 },
                 only_writes,
-                register: if is_move { instruction.op_register(only_writes.into()) } else { Register::None },
+                register: None,
             });
         } else if mnemonic == Sub && instruction.op0_register() == Register::RSP {
             self.size = self.size.wrapping_add(instruction.try_immediate(1).unwrap_or(0) as i64);
@@ -142,12 +157,13 @@ impl<'a> Frame<'a> {
         let edges = self.inlined.variables.iter().flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
         let mut cuts: Vec<_> = edges.flatten().filter(|&cut| cut > 0).collect();
         cuts.sort_unstable();
-        let listed = cuts.clone();
-        let piece = |it: &SlotUse| listed.partition_point(|&cut| cut <= it.offset);
-        let in_frame = &uses[..uses.partition_point(|it| it.offset < self.size)];
-        for uses in in_frame.chunk_by(|a, b| piece(a) == piece(b)) {
-            if piece(uses[0]) > 0 && uses.iter().all(|it| it.width > 0) {
-                cuts.extend(separate(uses).map(|slot| slot[0].offset));
+        cuts.dedup();
+        let mut rest = &uses[..];
+        for (start, end) in cuts.clone().into_iter().zip(cuts.clone().into_iter().skip(1).chain([self.size])) {
+            rest = &rest[rest.iter().take_while(|it| it.offset < start).count()..];
+            let piece = &rest[..rest.iter().take_while(|it| it.offset < end).count()];
+            if piece.iter().all(|it| it.width > 0) {
+                cuts.extend(separate(piece).map(|slot| slot[0].offset).filter(|&it| it > start));
             }
         }
         cuts
@@ -155,7 +171,7 @@ impl<'a> Frame<'a> {
 
     fn by_offset(&self) -> Vec<&SlotUse> {
         let mut uses: Vec<_> = self.uses.iter().collect();
-        uses.sort_by_key(|it| it.offset);
+        uses.sort_unstable_by_key(|it| (it.offset, it.field.start));
         uses
     }
 

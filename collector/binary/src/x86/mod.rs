@@ -3,6 +3,7 @@
 mod frame;
 pub mod getenv;
 pub mod loader;
+mod moves;
 pub mod probe;
 pub mod scan;
 

@@ -2,6 +2,7 @@
 
 use super::decoder;
 use super::frame::Frame;
+use super::moves::{self, Direction, Move};
 use crate::elf::{Elf, THREAD_LOCALS};
 use crate::inlined::Inlined;
 use iced_x86::{ConstantOffsets, FlowControl, Instruction, Mnemonic, OpKind, Register};
@@ -69,7 +70,7 @@ struct Held([Option<u32>; 16]);
 
 impl Held {
     fn slot(register: Register) -> Option<usize> {
-        register.is_gpr().then(|| register.full_register().number())
+        moves::number(register).map(usize::from)
     }
 
     fn get(&self, register: Register) -> Option<usize> {
@@ -103,18 +104,31 @@ pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> S
     let bytes = code_of(elf, &function);
     let (mut scanner, mut frame) = (Scanner::new(elf, function.clone()), inlined.map(Frame::new));
     scanner.code = bytes.to_vec();
+    scanner.scan.references.reserve_exact(bytes.len() / 32 + 1);
     let mut decoder = decoder(bytes, function.start);
     let mut instruction = Instruction::default();
-    while decoder.can_decode() {
-        let offset = decoder.position();
+    // A move at the function's very end is recognised by looking past it.
+    let (ahead, mut offset) = (elf.bytes_at(function.start), 0);
+    while offset < bytes.len() {
+        let address = function.start + offset as u64;
+        if let Some(it) =
+            Move::at(&ahead[offset..]).filter(|it| offset + it.length <= bytes.len() && scanner.is_plain(it))
+        {
+            scanner.plain_move(&it);
+            frame.iter_mut().for_each(|frame| frame.plain_move(&it, address, offset));
+            offset += it.length;
+            continue;
+        }
+        decoder.set_ip(address.0);
+        _ = decoder.set_position(offset);
         decoder.decode_out(&mut instruction);
         let fields = || decoder.get_constant_offsets(&instruction);
         scanner.step(&instruction, offset, fields);
         if let Some(frame) = &mut frame {
             frame.step(&instruction, offset, || displacement_field(offset, fields()));
         }
+        offset = decoder.position();
     }
-    scanner.scan.references.shrink_to_fit();
     let code = Digest::of(&scanner.code);
     let unshuffled = frame.filter(|_| !scanner.scan.is_plainly_optimised).map(|frame| {
         let slots = frame.renumber(function.start, &mut scanner.code);
@@ -191,6 +205,32 @@ impl<'a> Scanner<'a> {
             uses_thread_locals,
             has_frame_pointer: false,
         }
+    }
+
+    /// Whether its offset cannot be an address.
+    fn is_plain(&self, it: &Move) -> bool {
+        let may_be_thread_local = self.uses_thread_locals && !self.is_on_stack(it.base);
+        it.offset_length < 4
+            || !(may_be_thread_local
+                || (self.elf.fixed_address && self.elf.image().contains(&Address(it.offset as u64))))
+    }
+
+    fn is_on_stack(&self, base: u8) -> bool {
+        base == moves::RSP || (base == moves::RBP && self.has_frame_pointer)
+    }
+
+    fn plain_move(&mut self, it: &Move) {
+        self.age_pointer();
+        if let Some(register) = it.register.filter(|_| it.direction != Direction::Store) {
+            self.held.0[usize::from(register)] = None;
+        }
+    }
+
+    /// Counts an instruction since the last pointer, and returns that if it could still get a length.
+    fn age_pointer(&mut self) -> Option<usize> {
+        let (index, left) = self.wants_length.take()?;
+        self.wants_length = (left > 1).then_some((index, left - 1));
+        Some(index)
     }
 
     /// Handles one instruction, whose bytes are at `offset` in `self.code`.
@@ -284,7 +324,7 @@ impl<'a> Scanner<'a> {
         }
         let (base, displacement) = (instruction.memory_base(), instruction.memory_displacement64());
         let indexed = instruction.memory_index() != Register::None || ![Register::None, Register::RIP].contains(&base);
-        let on_stack = base == Register::RSP || (base == Register::RBP && self.has_frame_pointer);
+        let on_stack = moves::number(base).is_some_and(|base| self.is_on_stack(base));
         let size = instruction.memory_size().size() as u16;
         // `bt` and its kin can reach any bit past their operand.
         let tests_bit = matches!(instruction.mnemonic(), Mnemonic::Bt | Mnemonic::Bts | Mnemonic::Btr | Mnemonic::Btc);
@@ -311,8 +351,7 @@ impl<'a> Scanner<'a> {
     }
 
     fn immediate(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
-        let wants_length = self.wants_length.take();
-        self.wants_length = wants_length.filter(|it| it.1 > 1).map(|(index, left)| (index, left - 1));
+        let wants_length = self.age_pointer();
         let last = instruction.op_count().saturating_sub(1);
         let wide =
             matches!(instruction.op_kind(last), OpKind::Immediate32 | OpKind::Immediate32to64 | OpKind::Immediate64);
@@ -329,7 +368,7 @@ impl<'a> Scanner<'a> {
             if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Cmp) && address.is_some() {
                 self.note_stride(self.scan.references.len() - 1, instruction);
             }
-        } else if let Some(index) = self.pointer_before(instruction.op0_register()).or(wants_length.map(|it| it.0))
+        } else if let Some(index) = self.pointer_before(instruction.op0_register()).or(wants_length)
             && instruction.mnemonic() == Mnemonic::Mov
         {
             self.code[immediate_field(offset, fields())].fill(0);
