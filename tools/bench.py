@@ -3,21 +3,23 @@
 
 It removes the checkout's records and analyses. A CMake checkout has to be configured in `build`.
 """
+import json
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from common import TESTIMPACT, call, is_cargo, must, parser
+from common import TESTIMPACT, call, cargo_suites, clock_builds, is_cargo, must, parser
 
 
 def size(folder: Path) -> float:
     """In MB, counting a file with several names once."""
-    return int(must(["du", "-sb", str(folder)], folder).out.split()[0]) / 1e6
+    return int(must(["du", "-sb", str(folder)], folder.parent).out.split()[0]) / 1e6
 
 
 def peak_memory(command: list[str], folder: Path) -> float:
@@ -37,10 +39,49 @@ def compare(title: str, rounds: int, theirs: Callable[[], float], ours: dict[str
         print(f"{name}, against {title}: {statistics.median(row[column] / row[0] for row in times):.2f}x ({own:.3f} s, {other:.3f} s)", flush=True)
 
 
+def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: int) -> None:
+    """After each comment added to `edited`: our time from Cargo's end to the first test's start, against Cargo's."""
+    original, ratios = edited.read_bytes(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        ends, runner, starts = clock_builds(Path(scratch)), Path(scratch, "runner"), Path(scratch, "runner.starts")
+        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\ndate +%s.%N >> "$0.starts"; exit 1\n')
+        runner.chmod(0o755)
+        environment = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER": str(runner)}
+        try:
+            # The first round only teaches us the runner, and the second warms the incremental build.
+            for _ in range(rounds + 2):
+                edited.write_bytes(b"// An edit.\n" + edited.read_bytes())
+                for log in (ends, starts):
+                    log.write_text("")
+                started = time.time()
+                call([TESTIMPACT, "run", "-q", "--tests", "--fail-fast", *flags], checkout, env=environment)
+                if ends.read_text():
+                    end = float(ends.read_text().split()[-1])
+                    ratios.append((float(starts.read_text().split()[0]) - end, end - started))
+        finally:
+            edited.write_bytes(original)
+            del os.environ["CARGO"]
+    own, build = (statistics.median(column) for column in zip(*ratios[-rounds:]))
+    print(f"from the build's end to the first test, against that build: "
+          f"{statistics.median(it[0] / it[1] for it in ratios[-rounds:]):.2f}x ({own:.3f} s, {build:.3f} s)", flush=True)
+
+
+def time_one_test(checkout: Path, flags: list[str], test: str, rounds: int) -> None:
+    suite, name = test.split(" ", 1)
+    program, folder = cargo_suites(checkout, flags)[suite]
+
+    def recorded() -> float:
+        events = map(json.loads, must([TESTIMPACT, "run", "--json", "--all", test, *flags], checkout).out.splitlines())
+        return float(next(it["seconds"] for it in events if it.get("id") == test and it["event"] == "test_finished"))
+    compare("the bare test", rounds, lambda: must([program, "--exact", name], folder).seconds, {f"{test}, recorded": recorded})
+
+
 def main() -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument("--edit", type=Path, help="a source file to add a comment to, to time what follows a rebuild")
+    arguments.add_argument("--one", action="append", metavar="ID", help="only time this Cargo test, recorded against bare")
+    arguments.add_argument("--collect", action="store_true", help="also time `collect` around the ordinary runner")
     arguments.add_argument("--peer", action="store_true", help="also time cargo-affected")
     options, flags = arguments.parse_known_args()
     checkout, cargo = options.checkout, is_cargo(options.checkout)
@@ -62,17 +103,27 @@ def main() -> int:
         return lambda: (forget(), timed(command)())[1]
 
     must(no_op, checkout)
+    for test in options.one or []:
+        time_one_test(checkout, flags, test, options.rounds)
+    if options.one:
+        return 0
     forget()
-    built = size(build)
+    built = size(build) - (size(build / "affected") if (build / "affected").exists() else 0)
     collect = [TESTIMPACT, "collect", "--", *runner]
-    ours = {"recording into an empty store": afresh(record), "collect into an empty store": afresh(collect), "collect again": timed(collect)}
+    ours = {"recording into an empty store": afresh(record)}
+    if options.collect:
+        ours |= {"collect into an empty store": afresh(collect), "collect again": timed(collect)}
     if options.peer:
-        must(["cargo", "affected", "collect", "--", *flags], checkout)
-        ours["cargo-affected's recording"] = timed(["cargo", "affected", "collect", "--", *flags])
+        peer = ["cargo", "affected", "collect", "--", "--no-fail-fast", *flags]
+        call(peer, checkout)
+        print(f"cargo-affected's extra disk: {size(build / 'affected') / built:.0%}, with a store of {size(build / 'affected/coverage.db'):.1f} MB")
+        ours["cargo-affected's recording"] = timed(peer)
+    if cargo:
+        ours["cargo test"] = timed(["cargo", "test", "--tests", "--no-fail-fast", *flags])
     compare(" ".join(runner[:2]), options.rounds, timed(runner), ours)
     forget()
     print(f"peak memory: {peak_memory(run, checkout):.0f} MB")
-    must(run, checkout)
+    call(run, checkout)
     store = size(checkout / ".testimpact")
     print(f"store: {store:.1f} MB; extra disk: {(store + size(build / '.testimpact-cache')) / built:.1%} of the build folder")
     print(f"extra compilation: {'some' if 'Compiling' in must(no_op, checkout).err else 'none'}")
@@ -86,17 +137,8 @@ def main() -> int:
         server.terminate()
 
     if options.edit:
-        path, original = checkout / options.edit, (checkout / options.edit).read_bytes()
-
-        def rebuild() -> float:
-            path.write_bytes(b"// An edit.\n" + path.read_bytes())
-            return timed(no_op)()
-        try:
-            compare("that incremental build", options.rounds, rebuild,
-                    {"choosing after a build": lambda: timed([TESTIMPACT, "select", *flags])() - timed(no_op)()})
-        finally:
-            path.write_bytes(original)
-    return 0
+                time_to_first_test(checkout, flags, checkout / options.edit, options.rounds * 2)
+return 0
 
 
 if __name__ == "__main__":

@@ -52,6 +52,15 @@ def is_cargo(checkout: Path) -> bool:
     return (checkout / "Cargo.toml").exists()
 
 
+def clock_builds(scratch: Path) -> Path:
+    """Wraps the Cargo that runners call. Returns the file in which it notes when each build ends."""
+    wrapper = scratch / "cargo"
+    wrapper.write_text('#!/bin/sh\nunset CARGO\ncargo "$@" || exit\ncase "$*" in *--no-run*) date +%s.%N >> "$0.ends"; esac\n')
+    wrapper.chmod(0o755)
+    os.environ["CARGO"] = str(wrapper)
+    return scratch / "cargo.ends"
+
+
 def select(checkout: Path, flags: list[str]) -> dict[str, Any] | None:
     """The selection, or None if the project does not build."""
     done = call([TESTIMPACT, "select", "--json", *flags], checkout)

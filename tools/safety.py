@@ -6,7 +6,6 @@ testimpact. The checkout has to be a clean git work tree; a CMake one has to be 
 Exits with 1 if a failing test was missed.
 """
 import json
-import os
 import random
 import re
 import shutil
@@ -19,7 +18,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from common import TESTIMPACT, call, failures, is_cargo, must, parser, select
+from common import TESTIMPACT, call, clock_builds, failures, is_cargo, must, parser, select
 
 BUILD_SECONDS = 30
 SOURCES = (".rs", ".c", ".cc", ".cpp", ".h", ".hpp")
@@ -79,15 +78,6 @@ def other_edits(checkout: Path) -> Iterator[Edit]:
                     yield from (Edit(kind, path, *it.span(1), replace(it[1])) for it in re.finditer(pattern, code))
         elif re.search("test|data|fixture", name) and path.suffix not in NOT_DATA and "CMake" not in name and text:
             yield Edit("data file", path, len(text) // 2, len(text) // 2 + 1, "~")
-
-
-def clock_builds(scratch: Path) -> Path:
-    """Wraps the Cargo that both runners call. Returns the file in which it notes when each build ends."""
-    wrapper = scratch / "cargo"
-    wrapper.write_text('#!/bin/sh\nunset CARGO\ncargo "$@" || exit\ncase "$*" in *--no-run*) date +%s.%N >> "$0.ends"; esac\n')
-    wrapper.chmod(0o755)
-    os.environ["CARGO"] = str(wrapper)
-    return scratch / "cargo.ends"
 
 
 def first_failures(checkout: Path, flags: list[str], ends: Path, limit: float) -> tuple[float, float] | None:

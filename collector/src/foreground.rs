@@ -12,7 +12,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, ExitStatus};
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc;
 use std::time::Duration;
 use testimpact_trace::keeper::Keeper;
 use testimpact_trace::{Launch, Listener, Notification, Report, Spawner, Task, Watch};
@@ -39,8 +40,6 @@ pub trait Attendant: Sync {
 pub struct Foreground {
     spawner: Spawner,
     listener: Option<Listener>,
-    /// Held from seeing that a call waits to taking it, since taking none would block.
-    receiving: Mutex<()>,
     /// Why the command will run unobserved.
     pub refusal: Option<String>,
 }
@@ -55,7 +54,7 @@ impl Foreground {
                 Some(explain_refusal(&error)),
             ),
         };
-        Ok(Foreground { spawner, listener, receiving: Mutex::new(()), refusal })
+        Ok(Foreground { spawner, listener, refusal })
     }
 
     pub(crate) fn run(self, command: Command, attendant: &dyn Attendant) -> Result<ExitStatus, CollectorError> {
@@ -64,40 +63,47 @@ impl Foreground {
     }
 
     fn attend(self, mut command: Command, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
-        let (keeper, finished) = (Keeper::start()?, Cancel::new()?);
+        let (keeper, broken, ended) = (Keeper::start()?, Cancel::new()?, AtomicBool::new(false));
         let launch = Launch::new(command.envs(std::env::vars_os()))?;
         let status = std::thread::scope(|scope| {
-            let parallel = self.listener.as_ref().filter(|_| attendant.is_parallel());
-            let threads =
-                parallel.map_or(1, |_| std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS));
-            let help = || surviving(|| self.help(&finished, attendant)).inspect_err(|_| finished.set());
-            let helpers: Vec<_> = (1..threads).map(|_| scope.spawn(help)).collect();
-            let status = surviving(|| self.see_through(launch, &keeper, &finished, attendant));
-            finished.set();
-            helpers.into_iter().flat_map(|helper| helper.join()).collect::<io::Result<()>>().and(status)
+            let cores = std::thread::available_parallelism().map_or(1, usize::from);
+            let threads = if attendant.is_parallel() { cores.min(MOST_THREADS) } else { 1 };
+            let start = |listener| {
+                let (started, task) = mpsc::channel();
+                let (this, broken, ended) = (&self, &broken, &ended);
+                let answer = move || {
+                    _ = started.send(Task::current());
+                    surviving(|| this.answer(listener, ended, attendant)).inspect_err(|_| broken.set())
+                };
+                (scope.spawn(answer), task.recv())
+            };
+            let helpers: Vec<_> =
+                self.listener.iter().flat_map(|it| std::iter::repeat_n(it, threads)).map(start).collect();
+            let status = surviving(|| self.see_through(launch, &keeper, &broken, attendant));
+            ended.store(true, Ordering::Relaxed);
+            for (helper, task) in &helpers {
+                // The signal can come just before the thread starts to wait.
+                while !helper.is_finished() {
+                    task.iter().for_each(|&task| Listener::interrupt(task));
+                    std::thread::sleep(Duration::from_micros(100));
+                }
+            }
+            helpers.into_iter().flat_map(|helper| helper.0.join()).collect::<io::Result<()>>().and(status)
         })?;
         // Whatever outlives the command still has its calls answered.
         self.listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
         Ok(status)
     }
 
-    fn help(&self, finished: &Cancel, attendant: &dyn Attendant) -> io::Result<()> {
-        while !finished.is_set() {
-            wait_for([self.listener.as_ref().map(AsFd::as_fd), Some(finished.as_fd())], None)?;
-            self.answer(attendant);
+    fn answer(&self, listener: &Listener, ended: &AtomicBool, attendant: &dyn Attendant) -> io::Result<()> {
+        while !ended.load(Ordering::Relaxed) {
+            match listener.receive() {
+                Some(call) if call.task == self.spawner.task => listener.resume(&call),
+                Some(call) => attendant.call(listener, &call),
+                None => {}
+            }
         }
         Ok(())
-    }
-
-    /// Answers a call, unless another thread has taken it.
-    fn answer(&self, attendant: &dyn Attendant) {
-        let Some(listener) = &self.listener else { return };
-        let turn = self.receiving.lock();
-        let waits =
-            wait_for([Some(listener.as_fd())], Some(Duration::ZERO)).is_ok_and(|[it]| it.contains(PollFlags::IN));
-        let Some(call) = waits.then(|| listener.receive()).flatten() else { return };
-        drop(turn);
-        if call.task == self.spawner.task { listener.resume(&call) } else { attendant.call(listener, &call) }
     }
 
     fn see_through(
@@ -113,19 +119,11 @@ impl Foreground {
         let mut process = None;
         loop {
             let (other, limit) = attendant.waits_for();
-            let sources = [
-                self.listener.as_ref().map(AsFd::as_fd),
-                Some(self.spawner.as_fd()),
-                process.map(|_| signals.get_read().as_fd()),
-                other,
-                Some(broken.as_fd()),
-            ];
-            let [calls, reported, signalled, woken, _] = wait_for(sources, limit)?;
+            let sources =
+                [Some(self.spawner.as_fd()), process.map(|_| signals.get_read().as_fd()), other, Some(broken.as_fd())];
+            let [reported, signalled, woken, _] = wait_for(sources, limit)?;
             if broken.is_set() {
                 return Err(io::ErrorKind::Interrupted.into());
-            }
-            if calls.contains(PollFlags::IN) {
-                self.answer(attendant);
             }
             match (!reported.is_empty()).then(|| self.spawner.report()).flatten() {
                 Some(Report::Started(task)) => {

@@ -8,7 +8,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
-use testimpact_binary::{Analysis, StateUse, analyse, analyse_state, debug_file, map_file};
+use testimpact_binary::{Analysis, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
 use testimpact_harness::{Framework, Listed, ModuleFile};
 use testimpact_schemas::file::{self, Durability, Packed, Stored};
 use testimpact_schemas::manifest::Manifest;
@@ -65,7 +65,7 @@ fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots) -> Option<(Analysi
     let debug = debug_file(path, &bytes);
     let analysis = crate::surviving(|| analyse(&bytes, debug.as_deref(), roots).map_err(std::io::Error::other))
         .unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
-    let framework = Framework::detect(&bytes);
+    let framework = Framework::detect(loaded_part(&bytes));
     (FileStamp::of(path) == Some(stamp)).then_some((analysis, framework))
 }
 

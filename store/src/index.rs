@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use testimpact_schemas::file::{self, Durability, Stored};
-use testimpact_schemas::impact::{History, Run, TestResult};
+use testimpact_schemas::impact::{History, Run, TestHistory, TestResult};
 use testimpact_schemas::plan::Change;
 use testimpact_schemas::{Configuration, Digest, Hasher, Stamp, TestId};
 
@@ -253,7 +253,11 @@ impl Index {
 
 fn add_row(history: &mut History, bytes: &[u8]) {
     match file::decode(bytes) {
-        Ok(Row::Result(test, result)) => history.tests.entry(test).or_default().results.push(result),
+        Ok(Row::Result(test, result)) => {
+            // Most tests have one result, and a list would start with room for four.
+            let new = || TestHistory { results: Vec::with_capacity(1), reset: None };
+            history.tests.entry(test).or_insert_with(new).results.push(result)
+        }
         Ok(Row::Reset(test, stamp)) => history.tests.entry(test).or_default().reset = Some(stamp),
         Err(_) => {}
     }

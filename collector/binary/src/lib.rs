@@ -113,6 +113,13 @@ pub fn analyse_state(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Opt
     with_phases(&elf::Elf::parse(program, debug).ok()?, debug, &roots.embedded(), StateUse::find)
 }
 
+/// The start of a program, up to the end of what the loader maps. Most of the rest is debug information.
+pub fn loaded_part(program: &[u8]) -> &[u8] {
+    let end =
+        elf::Elf::outline(program).ok().and_then(|elf| elf.segments.iter().map(|it| it.offset + it.file_size).max());
+    end.and_then(|end| program.get(..end as usize)).unwrap_or(program)
+}
+
 /// Maps a program or library to read it.
 pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
     // SAFETY: the map is only read. Linkers replace their output instead of rewriting it, so the bytes stay put; callers

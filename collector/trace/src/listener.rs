@@ -80,12 +80,14 @@ impl Listener {
         }
     }
 
-    /// Takes the next call, once `poll` has said that there is one. `None` if its task has died since.
+    /// Waits for the next call. `None` if its task has died since, or after [`Listener::interrupt`].
     pub fn receive(&self) -> Option<Notification> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut raw = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
         // SAFETY: RECV fills a `seccomp_notif`.
-        unsafe { self.control(libc::SECCOMP_IOCTL_NOTIF_RECV, &mut raw) }.ok()?;
+        if unsafe { libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &mut raw) } < 0 {
+            return None;
+        }
         Some(Notification {
             id: raw.id,
             task: Task(raw.pid as i32),
@@ -94,6 +96,18 @@ impl Listener {
             arguments: raw.data.args,
             resumes_at: RemoteAddress(raw.data.instruction_pointer),
         })
+    }
+
+    /// Ends the wait of one of our own threads, if it is in [`Listener::receive`] just now.
+    pub fn interrupt(thread: Task) {
+        extern "C" fn ignore(_: libc::c_int) {}
+        // SAFETY: zeros are a valid `sigaction`, here without SA_RESTART, and the handler does nothing. Nothing else in
+        // this process uses the signal.
+        unsafe {
+            let action = libc::sigaction { sa_sigaction: ignore as *const () as usize, ..std::mem::zeroed() };
+            libc::sigaction(libc::SIGURG, &action, std::ptr::null_mut());
+            libc::syscall(libc::SYS_tgkill, libc::getpid(), thread.0, libc::SIGURG);
+        }
     }
 
     fn answer(&self, call: &Notification, flags: u32) -> io::Result<()> {

@@ -82,7 +82,7 @@ impl Spawner {
         let (theirs, (ready, prepared)) = (Arc::clone(&mailbox), mpsc::sync_channel(1));
         std::thread::Builder::new().name("spawner".into()).spawn(move || {
             launch::block_signals();
-            let task = Task(rustix::thread::gettid().as_raw_nonzero().get());
+            let task = Task::current();
             let prepared = prepare();
             let is_ready = prepared.is_ok();
             if ready.send(prepared.map(|prepared| (task, prepared))).is_ok() && is_ready {

@@ -47,6 +47,10 @@ impl Group {
 }
 
 impl Task {
+    pub fn current() -> Task {
+        Task(rustix::thread::gettid().as_raw_nonzero().get())
+    }
+
     /// A path below its folder in `/proc`.
     pub fn proc(self, name: impl std::fmt::Display) -> PathBuf {
         format!("/proc/{}/{name}", self.0).into()
