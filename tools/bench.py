@@ -137,8 +137,8 @@ def main() -> int:
         server.terminate()
 
     if options.edit:
-                time_to_first_test(checkout, flags, checkout / options.edit, options.rounds * 2)
-return 0
+        time_to_first_test(checkout, flags, checkout / options.edit, options.rounds * 2)
+    return 0
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def cause(test: dict[str, Any]) -> str:
 
 
 def ask_peer(checkout: Path, flags: list[str], is_first: bool) -> dict[str, float]:
-        """Lets cargo-affected run what it selects, and then record again. If it selects nothing, its records still hold."""
+    """Lets cargo-affected run what it selects, and then record again. If it selects nothing, its records still hold."""
     row: dict[str, float] = {}
     if not is_first:
         ran = call(["cargo", "affected", "run", "--", "--no-fail-fast", *flags], checkout)

@@ -79,6 +79,15 @@ fn shifted_lines_and_neighbouring_edits_select_next_to_nothing() {
 }
 
 #[test]
+fn line_tables_alone_say_where_a_method_is() {
+    let project = Project::rust("fn two() -> u8 { 2 }\n#[test] fn asks() { two(); }");
+    project.write("Cargo.toml", &format!("{}[profile.dev]\ndebug = 'line-tables-only'", project.read("Cargo.toml")));
+    project.ok("run");
+    project.edit("src/lib.rs", "{ 2 }", "{ 3 }");
+    project.ok("why asks").says("sample::two (src/lib.rs:1)");
+}
+
+#[test]
 fn a_version_bump_selects_only_what_can_see_it() {
     let project = Project::rust(
         r#"use std::{any::Any, hint::black_box};

@@ -1,19 +1,22 @@
 //! A module as a graph. Each function and chunk of data is a node whose content has no addresses left in it, and each
 //! address is an edge.
 
+mod code;
+mod rest;
+
 use crate::callsite::Callsite;
-use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS, is_mangled};
-use crate::extents::{Cut, Extents, FAR_BIAS, Use};
-use crate::functions::{Code, Function, FunctionIndex, Origin, through_tables};
+use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
+use crate::extents::{Cut, Extents, Use};
+use crate::functions::{Code, FunctionIndex, through_tables};
 use crate::graph::{Edge, Node, NodeIndex};
 use crate::meanings::Meaning;
 use crate::names::Name;
 use crate::names::{is_environ, is_rust_symbol, redirects_output};
 use crate::objects::ObjectNames;
-use crate::type_ids::{self, TYPE_ID};
-use crate::x86::scan::{Reference, Scan, Usage};
+use crate::type_ids::{self};
+use crate::x86::scan::{Reference, Usage};
 use rayon::prelude::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use std::borrow::Cow;
 use std::ops::Range;
 use testimpact_schemas::manifest::Positions;
@@ -223,155 +226,6 @@ impl<'a> Linker<'a> {
         Some(&self.code[self.code.callee(self.elf, reference.callee?)?].name)
     }
 
-    fn function(&self, index: FunctionIndex, function: &Function) -> Draft {
-        let mut draft = Draft { owner: Some(index), ..Draft::default() };
-        for scan in [&function.scan].into_iter().chain(&function.registration) {
-            self.add_scan(&mut draft, function, scan);
-        }
-        if function.name.means(Meaning::PrintsTypeIds) {
-            let values = self.type_ids.iter().map(|&it| Digest::of(&self.elf.bytes_at(it)[..TYPE_ID as usize]));
-            draft.content.digest(Digest::unordered(values));
-        }
-        if let Some(handlers) = &function.handlers {
-            draft.content.digest(handlers.digest);
-            for target in &handlers.targets {
-                let pointee = match *target {
-                    gimli::Pointer::Direct(address) => Some(Pointee::Local(Address(address))),
-                    gimli::Pointer::Indirect(slot) => self.elf.pointer_at(Address(slot)),
-                };
-                let usage = Use::plain(Origin::Literal);
-                self.add_pointee(&mut draft, pointee.unwrap_or(Pointee::Import(b"", 0)), usage);
-            }
-            let pad = handlers.first_landing_pad.map(|offset| (index, function.symbol.start + offset, false));
-            draft.side_entries.extend(pad);
-        }
-        draft
-    }
-
-    fn add_scan(&self, draft: &mut Draft, function: &Function, scan: &Scan) {
-        draft.content.digest(scan.code);
-        for reference in &scan.references {
-            let table = self.extents.test_table.as_ref();
-            if table.is_some_and(|table| Some(table.main) == draft.owner && table.range.start == reference.target) {
-                continue;
-            }
-            if self.is_toolchains_constant(function, reference) {
-                // The linker puts other things around it, which must not disturb a function that every test runs.
-                let mut unseen = Draft::default();
-                self.add_reference(&mut unseen, function, reference);
-                draft.edges.extend(unseen.edges.into_iter().map(|edge| Edge { positions: None, ..edge }));
-                draft.content.number(reference.length.unwrap_or(0));
-            } else {
-                if let Some(length) = reference.length {
-                    draft.content.number(self.neutral_length(reference.target, length));
-                }
-                self.add_reference(draft, function, reference);
-            }
-        }
-    }
-
-    /// Such data changes only with the toolchain, whose version counts for every test. The C runtime only compares
-    /// the addresses that it takes.
-    fn is_toolchains_constant(&self, function: &Function, reference: &Reference) -> bool {
-        let is_data =
-            || self.elf.role_at(reference.target) == Some(Role::Constants) && !self.is_jump_table(reference.target);
-        let is_compared = || reference.usage == Usage::Pointer && function.name.is_c_runtime();
-        function.origin == Origin::Precompiled && ((function.name.wholly_toolchains && is_data()) || is_compared())
-    }
-
-    /// The `TypeId` that `address` is in, if it counts only by being equal to others.
-    fn type_id_at(&self, address: Address) -> Option<Address> {
-        Some(address - address.0 % TYPE_ID).filter(|start| self.type_ids.binary_search(start).is_ok())
-    }
-
-    fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
-        let callee = if reference.usage == Usage::Pointer || reference.length.is_some() {
-            self.callee_name(reference)
-        } else {
-            None
-        };
-        let (target, usage) = (reference.target, Use::by(function, reference, callee));
-        draft.reads_environ |= self.is_environ(target);
-        if self.elf.role_at(target) == Some(Role::Got) {
-            match self.elf.pointer_at(target) {
-                Some(pointee) => self.add_pointee(draft, pointee, usage),
-                None => _ = draft.content.number(self.elf.word(target).unwrap_or(0)),
-            }
-            // A library's thread-local is a pair of slots: its module, and its offset there.
-            if let Some(Pointee::ThreadLocal(_)) = self.elf.pointer_at(target) {
-                match self.elf.pointer_at(target + 8) {
-                    Some(Pointee::ThreadLocal(offset)) => draft.content.number(offset as u64),
-                    Some(_) => &mut draft.content,
-                    None => draft.content.number(self.elf.word(target + 8).unwrap_or(0)),
-                };
-            }
-        } else if let Usage::Access(size) = reference.usage
-            && let Some(start) = self.type_id_at(target).filter(|&it| target + size.into() <= it + TYPE_ID)
-        {
-            draft.content.number(target - start);
-            draft.edges.push(Edge::to(self.chunk_node(self.extents.chunk_at(start))));
-        } else if let Usage::Access(size) = reference.usage
-            && let Ok(span) = self.spans.binary_search(&(target, size.into()))
-        {
-            draft.edges.push(Edge::to(self.span_node(span)));
-        } else if let Some(entries) = self.extents.offset_tables.get(&target) {
-            for &entry in entries {
-                self.add_pointee(draft, Pointee::Guessed(entry), Use::plain(usage.origin));
-            }
-            // Numbers can pass for offsets into data, so those count as bytes too.
-            if entries.first().is_some_and(|&first| self.elf.role_at(first) != Some(Role::Code)) {
-                self.add_pointee(draft, Pointee::Local(target), usage);
-            }
-        } else if reference.usage == Usage::Guess
-            && reference.stride.is_none()
-            && self.code.at(target).is_some_and(|it| self.code[it].symbol.start != target && Some(it) != draft.owner)
-        {
-            draft.content.number(target.0);
-        } else if let Some(positions) = self.as_position(function, reference) {
-            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), positions: Some(positions) });
-        } else {
-            self.add_pointee(draft, Pointee::Local(target), usage);
-            if !function.name.is_rust() && self.extents.is_far_off(reference) {
-                for object in self.elf.objects.iter().filter(|it| it.start > target && it.start - target < FAR_BIAS) {
-                    draft.edges.push(Edge::to(self.chunk_node(self.extents.chunk_at(object.start))));
-                }
-            }
-        }
-    }
-
-    /// For a reference to a `Location` that cannot be read without our noticing, what a test has to see for it to count.
-    /// Optimised code reads one without a call, so there it must go straight to a panic. Unoptimised code calls a
-    /// method of `Location`. Any other function than the standard library's may be taking the user's own data, unless
-    /// the file's name is the compiler's own copy.
-    fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
-        let is_passed = self.sees_panics && reference.callee.is_some() && reference.usage != Usage::Branch;
-        let file_end = is_passed.then(|| self.extents.location_file(reference.target))??;
-        let callee = self.callee_name(reference)?;
-        let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
-        let tracks_caller = || self.location_files.contains(&file_end) && self.stays_unoptimised(reference);
-        let is_passed =
-            function.origin != Origin::Folded && made_by_compiler && (callee.is_standard() || tracks_caller());
-        if callee.only_panics() { Some(Positions::All) } else { is_passed.then_some(Positions::Passed) }
-    }
-
-    /// Whether all that the callee can hand a `Location` on to is unoptimised too, or the standard library's.
-    fn stays_unoptimised(&self, reference: &Reference) -> bool {
-        const MOST_FUNCTIONS: usize = 32;
-        let mut found = Vec::from_iter(reference.callee.and_then(|callee| self.code.callee(self.elf, callee)));
-        for next in 0..MOST_FUNCTIONS {
-            let Some(function) = found.get(next).map(|&index| &self.code[index]) else { return true };
-            if function.origin != Origin::Literal {
-                return false;
-            }
-            for callee in function.scan.references.iter().filter_map(|it| self.code.callee(self.elf, it.target)) {
-                if !self.code[callee].name.is_standard() && !found.contains(&callee) {
-                    found.push(callee);
-                }
-            }
-        }
-        false
-    }
-
     fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
         match pointee {
             Pointee::Import(name, addend) => {
@@ -547,81 +401,5 @@ impl<'a> Linker<'a> {
             let function = slots.iter().find_map(|it| self.code.at(self.elf.local_pointer_at(it.0)?));
             drafts[function.unwrap_or(table.main).0 as usize].edges.push(Edge::to(self.chunk_node(chunk)));
         }
-    }
-
-    fn rest(&self) -> Draft {
-        let elf = self.elf;
-        let mut draft = Draft::default();
-        let usage = Use::plain(Origin::Precompiled);
-        for fact in &elf.loader_facts {
-            draft.content.bytes(self.roots.neutralise(fact));
-        }
-        for &address in elf.loader_calls.iter().chain((!elf.is_library).then_some(&elf.entry)) {
-            self.add_address(&mut draft, address, usage, true);
-        }
-        for section in elf.sections.iter().filter(|section| section.role == Role::Gathered) {
-            draft.content.bytes(section.name).number(section.range.end - section.range.start);
-            self.add_range(&mut draft, section.range.clone(), section.range.start);
-        }
-        // A new export can take the place of another module's, or be found by `dlsym`; a new import can fail to load.
-        let mut dynamic: Vec<_> = elf.dynamic.iter().collect();
-        dynamic.sort_unstable_by_key(|symbol| symbol.name);
-        for symbol in dynamic {
-            let is_data = symbol.address.and_then(|it| elf.section_at(it)).is_some_and(|it| it.holds_data());
-            let counts = match symbol.address {
-                Some(_) => !is_mangled(symbol.name) && !symbol.versioned && !symbol.name.starts_with(b"rust_metadata_"),
-                None => elf.is_library && !symbol.weak && !symbol.versioned && !is_mangled(symbol.name),
-            };
-            if counts {
-                draft.content.bytes(symbol.name);
-            }
-            // Other modules read exported data without calling anything here. A copy of another module's has no content.
-            if let Some(address) = symbol.address.filter(|_| is_data && !symbol.name.starts_with(b"rust_metadata_"))
-                && self.has_content(&(address..address + symbol.size))
-            {
-                self.add_address(&mut draft, address, usage, true);
-            }
-        }
-        draft
-    }
-
-    fn has_content(&self, range: &Range<Address>) -> bool {
-        !self.filled_bytes(range).is_empty() || !self.elf.pointers_in(range).is_empty()
-    }
-
-    fn strays(&self, links: &Links) -> Vec<NodeIndex> {
-        let (extents, functions) = (self.extents, self.code.functions.len());
-        let mut reached = vec![false; links.nodes.len()];
-        let mut pending: Vec<_> = (0..functions).chain([links.rest.get()]).collect();
-        while let Some(node) = pending.pop() {
-            let targets = links.nodes[node].edges.iter().map(|edge| edge.to.get());
-            pending.extend(targets.filter(|&to| to >= functions && !std::mem::replace(&mut reached[to], true)));
-        }
-        let known =
-            self.spans.iter().map(|span| span.0).chain(extents.test_table.iter().map(|table| table.range.start));
-        let handlers = self.code.functions.iter().flat_map(|function| &function.handlers).flat_map(|it| &it.targets);
-        let known = known.chain(handlers.map(|target| Address(target.pointer())));
-        for address in known.filter(|&address| self.elf.section_at(address).is_some()) {
-            reached[self.chunk_node(extents.chunk_at(address)).get()] = true;
-        }
-        // Unoptimised C++ gives each file its own copy of a header's constants, used or not. A scalar is no table that a
-        // biased pointer could be reading, and neither is one of several alike.
-        let mut copies = FxHashMap::<&[u8], u32>::default();
-        self.elf.objects.iter().for_each(|object| *copies.entry(object.name).or_default() += 1);
-        let is_unused_constant = |start: Address| {
-            let object = self.elf.object_at(start).map(|index| &self.elf.objects[index]);
-            let is_local =
-                self.elf.role_at(start) == Some(Role::Constants) && object.is_some_and(|it| !it.file.is_empty());
-            is_local && object.is_some_and(|it| it.size <= 8 || copies[it.name] > 1)
-        };
-        let is_stray = |&index: &usize| {
-            let range = extents.chunk(index);
-            !reached[self.chunk_node(index).get()]
-                && !is_unused_constant(range.start)
-                && self.elf.section_at(range.start).is_some_and(|it| it.holds_data() && it.role != Role::Got)
-                && !self.is_jump_table(range.start)
-                && self.has_content(&range)
-        };
-        (0..extents.cuts.len() - 1).filter(is_stray).map(|index| self.chunk_node(index)).collect()
     }
 }
