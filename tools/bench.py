@@ -93,7 +93,12 @@ def main() -> int:
     record = [*run, "--tests"] if cargo else run
 
     def timed(command: list[str]) -> Callable[[], float]:
-        return lambda: call(command, checkout).seconds
+        def seconds() -> float:
+            done = call(command, checkout)
+            if done.code == 2:
+                raise SystemExit(f"{' '.join(command)} refused its options:\n{done.err[-2000:]}")
+            return done.seconds
+        return seconds
 
     def forget() -> None:
         for folder in (checkout / ".testimpact", build / ".testimpact-cache"):

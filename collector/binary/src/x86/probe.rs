@@ -1,7 +1,7 @@
 //! A copy of a module's code in which each function's entry jumps to a stub.
 //!
 //! The stub counts the call in the shared map, runs the instructions that the jump displaced, and jumps back.
-//! After 8,192 calls it restores the entry with one store, so hot code runs at full speed.
+//! After 2,048 calls it restores the entry with one store, so hot code runs at full speed.
 
 use super::decoder;
 use crate::elf::{Elf, ElfError, Segment};
@@ -12,8 +12,8 @@ use testimpact_schemas::probe::{Address, Pages, ProbeLayout, page_ceil, page_flo
 pub const JUMP: u64 = 5;
 /// Each site has a 16-bit counter in the map.
 pub const COUNTER: usize = 2;
-/// Added per call, so that the counter's sign flips after 8,192 calls.
-const STEP: u8 = 4;
+/// Added per call, so that the counter's sign flips after 2,048 calls.
+const STEP: u8 = 16;
 /// The most that a stub and the code that retires it can take.
 const STUB_LIMIT: u64 = 96;
 const CACHE_LINE: u64 = 64;
