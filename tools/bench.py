@@ -5,6 +5,8 @@ It removes the checkout's records and analyses. A CMake checkout has to be confi
 """
 import json
 import os
+import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -76,12 +78,32 @@ def time_one_test(checkout: Path, flags: list[str], test: str, rounds: int) -> N
     compare("the bare test", rounds, lambda: must([program, "--exact", name], folder).seconds, {f"{test}, recorded": recorded})
 
 
+def disk_over_edits(checkout: Path, flags: list[str], build: Path, count: int) -> None:
+    """Runs after each of `count` edits, which add a statement to a random function and stay."""
+    sources = [checkout / it for it in must(["git", "ls-files", "*src/*.rs"], checkout).out.splitlines()]
+    originals, generator, sizes = {path: path.read_text() for path in sources}, random.Random(1), []
+    try:
+        for edit in range(count):
+            starts = [(path, it.end()) for path in sources for it in re.finditer(r"^ *(pub(\(\w+\))? )?fn .*\{$", path.read_text(), re.M)]
+            path, start = generator.choice(starts)
+            text = path.read_text()
+            path.write_text(f"{text[:start]} core::hint::black_box({edit});{text[start:]}")
+            must([TESTIMPACT, "run", "-q", "--tests", *flags], checkout)
+            sizes.append(size(checkout / ".testimpact") + size(build / ".testimpact-cache"))
+    finally:
+        for path, text in originals.items():
+            path.write_text(text)
+    quarters = ", ".join(f"{max(sizes[it * count // 4:(it + 1) * count // 4]):.1f}" for it in range(4))
+    print(f"most extra disk in each quarter of {count} edits: {quarters} MB; the build folder has {size(build):.0f} MB")
+
+
 def main() -> int:
     arguments = parser(__doc__)
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument("--edit", type=Path, help="a source file to add a comment to, to time what follows a rebuild")
     arguments.add_argument("--one", action="append", metavar="ID", help="only time this Cargo test, recorded against bare")
     arguments.add_argument("--collect", action="store_true", help="also time `collect` around the ordinary runner")
+    arguments.add_argument("--disk", type=int, metavar="EDITS", help="only measure the disk over this many edits of a Cargo project")
     arguments.add_argument("--peer", action="store_true", help="also time cargo-affected")
     options, flags = arguments.parse_known_args()
     checkout, cargo = options.checkout, is_cargo(options.checkout)
@@ -113,6 +135,9 @@ def main() -> int:
     if options.one:
         return 0
     forget()
+    if options.disk:
+        disk_over_edits(checkout, flags, build, options.disk)
+        return 0
     built = size(build) - (size(build / "affected") if (build / "affected").exists() else 0)
     collect = [TESTIMPACT, "collect", "--", *runner]
     ours = {"recording into an empty store": afresh(record)}

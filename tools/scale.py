@@ -21,7 +21,7 @@ MAIN = f"""
 #include <stdlib.h>
 #include <string.h>
 extern int (*const methods[])(void);
-const char mark[] = "libtest_mimic";
+const char mark[] = "libtest-mimic";
 int main(int count, char **words) {{
     if (!strcmp(words[1], "--list")) {{
         for (int test = 0; count == 4 && test < {TESTS}; test++) printf("case_%d: test\\n", test);

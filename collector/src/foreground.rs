@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::time::Duration;
 use testimpact_trace::keeper::Keeper;
-use testimpact_trace::{Launch, Listener, Notification, Report, Spawner, Task, Watch};
+use testimpact_trace::{Interruptible, Launch, Listener, Notification, Report, Spawner, Task, Watch};
 
 /// Each call wakes all the threads that wait for one.
 const MOST_THREADS: usize = 4;
@@ -65,37 +65,35 @@ impl Foreground {
     fn attend(self, mut command: Command, attendant: &dyn Attendant) -> io::Result<ExitStatus> {
         let (keeper, broken, ended) = (Keeper::start()?, Cancel::new()?, AtomicBool::new(false));
         let launch = Launch::new(command.envs(std::env::vars_os()))?;
-        let status = std::thread::scope(|scope| {
-            let cores = std::thread::available_parallelism().map_or(1, usize::from);
-            let threads = if attendant.is_parallel() { cores.min(MOST_THREADS) } else { 1 };
-            let start = |listener| {
-                let (started, task) = mpsc::channel();
-                let (this, broken, ended) = (&self, &broken, &ended);
-                let answer = move || {
-                    _ = started.send(Task::current());
-                    surviving(|| this.answer(listener, ended, attendant)).inspect_err(|_| broken.set())
-                };
-                (scope.spawn(answer), task.recv())
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = if attendant.is_parallel() { cores.min(MOST_THREADS) } else { 1 };
+        let (started, waiting) = mpsc::channel();
+        let answer = |listener| {
+            _ = started.send(Interruptible::this_thread());
+            let answer = || {
+                self.answer_until(&ended, listener, attendant);
+                Ok(())
             };
-            let helpers: Vec<_> =
-                self.listener.iter().flat_map(|it| std::iter::repeat_n(it, threads)).map(start).collect();
+            surviving(answer).inspect_err(|_| broken.set())
+        };
+        let status = std::thread::scope(|scope| {
+            let listeners = self.listener.iter().flat_map(|listener| std::iter::repeat_n(listener, threads));
+            let helpers: Vec<_> = listeners.map(|listener| scope.spawn(|| answer(listener))).collect();
+            let waiting: Vec<_> = waiting.iter().take(helpers.len()).collect();
             let status = surviving(|| self.see_through(launch, &keeper, &broken, attendant));
             ended.store(true, Ordering::Relaxed);
-            for (helper, task) in &helpers {
-                // The signal can come just before the thread starts to wait.
-                while !helper.is_finished() {
-                    task.iter().for_each(|&task| Listener::interrupt(task));
-                    std::thread::sleep(Duration::from_micros(100));
-                }
+            while !helpers.iter().all(|helper| helper.is_finished()) {
+                waiting.iter().for_each(|thread| thread.interrupt());
+                std::thread::sleep(Duration::from_micros(100));
             }
-            helpers.into_iter().flat_map(|helper| helper.0.join()).collect::<io::Result<()>>().and(status)
+            helpers.into_iter().flat_map(|helper| helper.join()).collect::<io::Result<()>>().and(status)
         })?;
         // Whatever outlives the command still has its calls answered.
         self.listener.into_iter().for_each(|listener| keeper.adopt_listener(listener));
         Ok(status)
     }
 
-    fn answer(&self, listener: &Listener, ended: &AtomicBool, attendant: &dyn Attendant) -> io::Result<()> {
+    fn answer_until(&self, ended: &AtomicBool, listener: &Listener, attendant: &dyn Attendant) {
         while !ended.load(Ordering::Relaxed) {
             match listener.receive() {
                 Some(call) if call.task == self.spawner.task => listener.resume(&call),
@@ -103,7 +101,6 @@ impl Foreground {
                 None => {}
             }
         }
-        Ok(())
     }
 
     fn see_through(

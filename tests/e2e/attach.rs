@@ -77,3 +77,11 @@ fn a_whole_command_is_one_test() {
     project.call("collect --test smoke -- sh -c 'kill $$'").exits(143);
     project.call("collect -- no-such-program").exits(4).says("no-such-program");
 }
+
+#[test]
+fn it_ends_even_if_it_was_started_with_signals_blocked() {
+    let project = Project::new(&[]);
+    project
+        .shell(&format!("env --block-signal {} collect --test quick -- true", env!("CARGO_BIN_EXE_testimpact")))
+        .exits(0);
+}

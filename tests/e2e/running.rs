@@ -183,3 +183,21 @@ fn starting_a_test_needs_none_of_our_locks() {
     project.sh("echo 'exit 1' > ../early/wrap; chmod +x ../early/wrap");
     project.shell(run).exits(1).says("3 failed");
 }
+
+#[test]
+fn a_stripped_harness_that_mimics_libtest_is_split_into_its_cases() {
+    let project = Project::rust("");
+    project.write(
+        "Cargo.toml",
+        &format!("{}[[test]]\nname = 'own'\nharness = false\n[profile.dev]\nstrip = true", project.read("Cargo.toml")),
+    );
+    project.write(
+        "tests/own.rs",
+        r#"fn main() { match &std::env::args().skip(1).collect::<Vec<_>>().join(" ")[..] {
+            "--list --format terse" => println!("one: test\ntwo: test"),
+            "--help" => println!("No-op (libtest-mimic always runs in no-capture mode)"),
+            _ => {}
+        } }"#,
+    );
+    assert_eq!(project.selected(), ["one", "two"]);
+}

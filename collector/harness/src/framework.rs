@@ -32,7 +32,7 @@ pub enum Invocation {
 
 /// Text that only each framework's own command-line parser holds. It survives stripping.
 const MARKS: [(Framework, &str); 6] = [
-    (Framework::LibtestMimic, "libtest_mimic"),
+    (Framework::LibtestMimic, "libtest-mimic"),
     (Framework::Libtest, "Forces tests to run in-process when panic=abort"),
     (Framework::GoogleTest, "_ZN7testing8internal23MakeAndRegisterTestInfo"),
     (Framework::GoogleTest, "This program contains tests written using Google Test"),

@@ -22,7 +22,7 @@ pub use event::{Access, Endpoint, Event};
 pub use filter::Watch;
 pub use inject::{Diversion, LoadBias, Mapping};
 pub use launch::Launch;
-pub use listener::{Listener, Notification};
+pub use listener::{Interruptible, Listener, Notification};
 pub use quiet::QuietSearch;
 pub use shared::{SharedCode, SharedMap};
 pub use spawner::{Report, Spawner};

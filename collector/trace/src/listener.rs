@@ -49,6 +49,31 @@ impl Notification {
     }
 }
 
+/// One of our own threads, whose wait in [`Listener::receive`] another can end.
+#[derive(Clone, Copy)]
+pub struct Interruptible(Task);
+
+impl Interruptible {
+    pub fn this_thread() -> Interruptible {
+        extern "C" fn ignore(_: libc::c_int) {}
+        // SAFETY: zeros are a valid `sigaction`, with an empty set and no SA_RESTART, and the handler does nothing.
+        // Nothing else in this process uses the signal.
+        unsafe {
+            let mut action = libc::sigaction { sa_sigaction: ignore as *const () as usize, ..std::mem::zeroed() };
+            libc::sigaddset(&mut action.sa_mask, libc::SIGURG);
+            libc::sigaction(libc::SIGURG, &action, std::ptr::null_mut());
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &action.sa_mask, std::ptr::null_mut());
+        }
+        Interruptible(Task::current())
+    }
+
+    /// It has no effect on a wait that begins later.
+    pub fn interrupt(self) {
+        // SAFETY: the call takes only numbers, and reaches only a thread of this process.
+        unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), self.0.0, libc::SIGURG) };
+    }
+}
+
 impl AsFd for Listener {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
@@ -80,7 +105,7 @@ impl Listener {
         }
     }
 
-    /// Waits for the next call. `None` if its task has died since, or after [`Listener::interrupt`].
+    /// Waits for the next call. `None` if its task has died since, or after [`Interruptible::interrupt`].
     pub fn receive(&self) -> Option<Notification> {
         let data = libc::seccomp_data { nr: 0, arch: 0, instruction_pointer: 0, args: [0; 6] };
         let mut raw = libc::seccomp_notif { id: 0, pid: 0, flags: 0, data };
@@ -96,18 +121,6 @@ impl Listener {
             arguments: raw.data.args,
             resumes_at: RemoteAddress(raw.data.instruction_pointer),
         })
-    }
-
-    /// Ends the wait of one of our own threads, if it is in [`Listener::receive`] just now.
-    pub fn interrupt(thread: Task) {
-        extern "C" fn ignore(_: libc::c_int) {}
-        // SAFETY: zeros are a valid `sigaction`, here without SA_RESTART, and the handler does nothing. Nothing else in
-        // this process uses the signal.
-        unsafe {
-            let action = libc::sigaction { sa_sigaction: ignore as *const () as usize, ..std::mem::zeroed() };
-            libc::sigaction(libc::SIGURG, &action, std::ptr::null_mut());
-            libc::syscall(libc::SYS_tgkill, libc::getpid(), thread.0, libc::SIGURG);
-        }
     }
 
     fn answer(&self, call: &Notification, flags: u32) -> io::Result<()> {

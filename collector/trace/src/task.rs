@@ -47,7 +47,7 @@ impl Group {
 }
 
 impl Task {
-    pub fn current() -> Task {
+    pub(crate) fn current() -> Task {
         Task(rustix::thread::gettid().as_raw_nonzero().get())
     }
 
