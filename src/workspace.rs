@@ -197,7 +197,7 @@ impl Workspace {
     }
 
     /// Roles and collected commands can run programs that the tests' build does not make.
-    fn add_unreported_modules(&self, current: &Current, history: &History) -> Result<()> {
+    pub fn add_unreported_modules(&self, current: &Current, history: &History) -> Result<()> {
         let modules = &current.inputs.modules;
         let unreported = || {
             let external = history.tests.iter().filter(|(id, _)| id.is_external()).flat_map(|(_, test)| test.records());

@@ -87,7 +87,7 @@ def disk_over_edits(checkout: Path, flags: list[str], build: Path, count: int) -
             starts = [(path, it.end()) for path in sources for it in re.finditer(r"^ *(pub(\(\w+\))? )?fn .*\{$", path.read_text(), re.M)]
             path, start = generator.choice(starts)
             text = path.read_text()
-            path.write_text(f"{text[:start]} core::hint::black_box({edit});{text[start:]}")
+            path.write_text(f"{text[:start]}\ncore::hint::black_box({edit});{text[start:]}")
             must([TESTIMPACT, "run", "-q", "--tests", *flags], checkout)
             sizes.append(size(checkout / ".testimpact") + size(build / ".testimpact-cache"))
     finally:

@@ -51,7 +51,7 @@ def cost(arguments: list[str], folder: Path) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     if status != 0:
         raise SystemExit(f"{arguments[0]} failed in {folder}")
-    return time.perf_counter() - started, usage.ru_maxrss / 1000
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6
 
 
 def prepare(project: Path, programs: int, before: Path, after: Path) -> None:

@@ -137,7 +137,12 @@ impl<'a> Builds<'a> {
         own.or_else(|| self.catalog.named_build(name, &unnamed(workspace)))
     }
 
-    fn get(&mut self, workspace: &Workspace, side: &Side) -> Result<(Rc<Build>, Option<Rc<Current>>)> {
+    fn get(
+        &mut self,
+        workspace: &Workspace,
+        side: &Side,
+        history: &History,
+    ) -> Result<(Rc<Build>, Option<Rc<Current>>)> {
         let stored = if let Side::Named(name) = side { self.header(workspace, name) } else { None };
         let key = stored.map_or_else(|| format!("{side:?} {}", unnamed(workspace)), |header| header.stamp.to_string());
         if let Some(taken) = self.taken.get(&key) {
@@ -150,7 +155,8 @@ impl<'a> Builds<'a> {
                 (builds::of_commit(workspace, self.catalog, &git, &git.commit(revision)?)?, None)
             }
             (None, _) => {
-                let (current, _) = workspace.prepare()?;
+                let current = workspace.build()?;
+                workspace.add_unreported_modules(&current, history)?;
                 workspace.add_programs(&current)?;
                 (builds::of_working_tree(workspace, &current, None), Some(Rc::new(current)))
             }
@@ -193,8 +199,8 @@ pub fn compare(workspace: &Workspace, previous: &Side, in_use: &Side, only_one: 
                 "for configuration {configuration}, {previous} was stored as {old} and {in_use} as {new}, so their code differs throughout; `build add` both with the same options"
             ));
         }
-        let (new, current) = builds.get(&own, in_use)?;
-        let mut recommended = match builds.get(&own, previous) {
+        let (new, current) = builds.get(&own, in_use, history)?;
+        let mut recommended = match builds.get(&own, previous, history) {
             Ok((old, _)) => {
                 let between = Between::new(&old, &new, &workspace.settings);
                 if compared.insert((old.header.stamp, new.header.stamp)) {
