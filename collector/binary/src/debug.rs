@@ -147,7 +147,7 @@ fn read_unit<'a>(
             inlined.member(entry, offset);
             return Ok(());
         }
-        inlined.enter(dwarf, &unit, None)?;
+        inlined.enter(&unit, None)?;
         let (first, mut ranges) = match attributes(&unit, offset, [gimli::DW_AT_ranges, gimli::DW_AT_low_pc])? {
             [Some(list), _] => (None, dwarf.attr_ranges(&unit, list)?),
             [None, low] => (low.map(|low| dwarf.attr_address(&unit, low)).transpose()?.flatten(), None),
@@ -173,9 +173,9 @@ fn read_unit<'a>(
             next = found.describe(dwarf, owner, inner, &mut source)?;
         }
         found.functions.extend([first].into_iter().chain(starts).map(|start| (Address(start), source)));
-        inlined.enter(dwarf, &unit, is_rust.then_some((Address(first), offset)))
+        inlined.enter(&unit, is_rust.then_some((Address(first), offset)))
     })?;
-    inlined.enter(dwarf, &unit, None)?;
+    inlined.enter(&unit, None)?;
     found.inlined = inlined.found;
     if found.files.is_empty() && has_live_code(dwarf, &unit) {
         found.read_first_lines(dwarf, &unit)?;

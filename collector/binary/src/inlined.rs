@@ -1,10 +1,9 @@
 //! What DWARF says of the frame of a Rust function that has others inlined into it.
 
-use crate::debug::{Bytes, Dwarf, Unit};
+use crate::debug::{Bytes, Unit};
 use crate::entries::{Entry, attributes};
 use gimli::{AttributeValue, LittleEndian, Reader, UnitOffset};
 use rustc_hash::FxHashMap;
-use std::ops::Range;
 use testimpact_schemas::probe::Address;
 
 const STACK_POINTER: gimli::DwOp = gimli::DW_OP_reg7;
@@ -18,14 +17,6 @@ pub struct Variable {
 #[derive(Default)]
 pub struct Inlined {
     pub variables: Vec<Variable>,
-    /// The inlined code, if no variables are listed. Sorted and disjoint.
-    ranges: Vec<Range<Address>>,
-}
-
-impl Inlined {
-    pub fn holds(&self, address: Address) -> bool {
-        self.ranges.get(self.ranges.partition_point(|it| it.end <= address)).is_some_and(|it| it.contains(&address))
-    }
 }
 
 /// Is shown a unit's entries in order.
@@ -33,7 +24,7 @@ impl Inlined {
 pub struct InlinedReader {
     function: Option<(Address, UnitOffset)>,
     variables: Vec<UnitOffset>,
-    calls: Vec<UnitOffset>,
+    calls: usize,
     /// For each inlined function's variable that has been met.
     sizes: FxHashMap<UnitOffset, Option<i64>>,
     pub found: Vec<(Address, Inlined)>,
@@ -48,31 +39,22 @@ fn size_of(unit: &Unit, variable: UnitOffset) -> Option<i64> {
 
 impl InlinedReader {
     pub fn member(&mut self, kind: Entry, entry: UnitOffset) {
-        if self.function.is_some() {
-            if kind == Entry::Variable { &mut self.variables } else { &mut self.calls }.push(entry);
+        match kind {
+            Entry::Variable if self.function.is_some() => self.variables.push(entry),
+            Entry::InlinedCall => self.calls += 1,
+            _ => {}
         }
     }
 
     /// The entries that follow belong to `function`, or to none of interest.
-    pub fn enter(&mut self, dwarf: &Dwarf, unit: &Unit, function: Option<(Address, UnitOffset)>) -> gimli::Result<()> {
-        if let Some((start, entry)) = std::mem::replace(&mut self.function, function).filter(|_| self.calls.len() > 1) {
-            let inlined = if self.variables.is_empty() { self.ranges(dwarf, unit) } else { self.frame(unit, entry) }?;
+    pub fn enter(&mut self, unit: &Unit, function: Option<(Address, UnitOffset)>) -> gimli::Result<()> {
+        if let Some((start, entry)) = std::mem::replace(&mut self.function, function).filter(|_| self.calls > 1) {
+            let inlined = self.frame(unit, entry)?;
             self.found.push((start, inlined));
         }
         self.variables.clear();
-        self.calls.clear();
+        self.calls = 0;
         Ok(())
-    }
-
-    fn ranges(&self, dwarf: &Dwarf, unit: &Unit) -> gimli::Result<Inlined> {
-        let mut ranges = Vec::new();
-        for &call in &self.calls {
-            let mut own = dwarf.die_ranges(unit, &unit.entry(call)?)?;
-            ranges.extend(std::iter::from_fn(|| own.next().ok()?).map(|it| Address(it.begin)..Address(it.end)));
-        }
-        ranges.sort_unstable_by_key(|it| (it.start, std::cmp::Reverse(it.end)));
-        ranges.dedup_by(|inner, outer| inner.end <= outer.end);
-        Ok(Inlined { variables: Vec::new(), ranges })
     }
 
     fn frame(&mut self, unit: &Unit, function: UnitOffset) -> gimli::Result<Inlined> {

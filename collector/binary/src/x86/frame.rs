@@ -149,12 +149,14 @@ impl<'a> Frame<'a> {
 
     /// Where objects start: at each variable, and at the first slot in use past its end. Between two of those, each
     /// slot stands alone if no address is taken.
-    fn listed_cuts(&self) -> Vec<i64> {
-        let uses = self.by_offset();
+    fn cuts(&self) -> Vec<i64> {
+        let mut uses: Vec<_> = self.uses.iter().collect();
+        uses.sort_unstable_by_key(|it| it.offset);
         let next_used = |end: i64| {
             uses.get(uses.partition_point(|it| it.offset < end)).map(|it| it.offset).filter(|&it| it < self.size)
         };
         let edges = self.inlined.variables.iter().flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
+        // The slot at 0 is used without an offset.
         let mut cuts: Vec<_> = edges.flatten().filter(|&cut| cut > 0).collect();
         cuts.sort_unstable();
         cuts.dedup();
@@ -169,28 +171,11 @@ impl<'a> Frame<'a> {
         cuts
     }
 
-    fn by_offset(&self) -> Vec<&SlotUse> {
-        let mut uses: Vec<_> = self.uses.iter().collect();
-        uses.sort_unstable_by_key(|it| (it.offset, it.field.start));
-        uses
-    }
-
-    /// Where DWARF lists no variables: the slots that are written first, and then read by inlined code alone.
-    fn guessed_cuts(&self) -> Vec<i64> {
-        let is_temporary = |uses: &&[&SlotUse]| {
-            let mut reads = uses.iter().filter(|it| !it.only_writes).peekable();
-            uses[0].only_writes && reads.peek().is_some() && reads.all(|it| self.inlined.holds(it.instruction.start))
-        };
-        separate(&self.by_offset()).filter(is_temporary).map(|slot| slot[0].offset).collect()
-    }
-
     /// Blanks the offsets in the `code` of the function at `start`, and returns a digest to stand for them.
     pub fn renumber(mut self, start: Address, code: &mut [u8]) -> Digest {
         let mut digest = Hasher::default();
-        let is_guessed = self.inlined.variables.is_empty();
-        let mut cuts = if is_guessed { self.guessed_cuts() } else { self.listed_cuts() };
-        // The slot at 0 is used without an offset, and past the frame lie the caller's arguments.
-        cuts.retain(|&cut| cut > 0);
+        let mut cuts = self.cuts();
+        // Past the frame lie the caller's arguments.
         cuts.push(self.size);
         cuts.sort_unstable();
         cuts.dedup();
@@ -209,11 +194,9 @@ impl<'a> Frame<'a> {
             if numbers[piece] == 0 {
                 count += 1;
                 numbers[piece] = count;
-                // A guessed cut may be a field's. Its moving to another field then shows in where the pieces end.
-                digest.number(if is_guessed { (cuts[piece + 1] - cuts[piece]) as u64 } else { 0 });
             }
             digest.number(numbers[piece] << 32 | (it.offset - cuts[piece]) as u64);
         }
-        digest.number(if is_guessed { cuts[0] as u64 } else { 0 }).finish()
+        digest.finish()
     }
 }
