@@ -72,14 +72,13 @@ impl<'a> DebugInfo<'a> {
                     sources.files.len() as u32 - 1
                 })
             };
-            let inlined = unit.inlined;
             let files: Vec<u32> = unit.files.into_iter().map(&mut number).collect();
             for (address, source) in unit.functions {
                 let source = Source { file: source.file.map(|file| files[file as usize]), ..source };
                 let known = sources.functions.entry(address).or_insert(source);
                 *known = if known.file.is_some() { *known } else { Source { arguments: known.arguments, ..source } };
             }
-            sources.inlined.extend(inlined);
+            sources.inlined.extend(unit.inlined);
         }
         sources
     }

@@ -6,7 +6,7 @@ use crate::meanings::Meaning;
 use crate::names::{Name, Scheme};
 use crate::ranks::Ranks;
 use crate::unwind::{self, Handlers};
-use crate::x86::scan::{Scan, Style, scan};
+use crate::x86::scan::{Reference, Scan, Style, scan};
 use crate::x86::{padding_length, plt_slot, unpadded_length};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -122,6 +122,11 @@ impl<'a> Code<'a> {
             Pointee::Local(target) | Pointee::Guessed(target) => self.at(target),
             _ => None,
         }
+    }
+
+    /// The name of the function that is called next after `reference`.
+    pub fn callee_name(&self, elf: &Elf, reference: &Reference) -> Option<&Name> {
+        Some(&self[self.callee(elf, reference.callee?)?].name)
     }
 }
 

@@ -29,8 +29,9 @@ pub struct Methods {
 impl Methods {
     pub fn name(elf: &Elf, code: &Code, links: &mut Links, sources: &Sources) -> Methods {
         let names = first_names(code, links, sources);
-        name_tokens(&names, links);
-        let (names, links) = (settle_shared_names(&names, links), &*links);
+        let sharers = sharers(&names);
+        name_tokens(&names, &sharers, links);
+        let (names, links) = (settle_shared_names(&names, &sharers, links), &*links);
         let levels: Vec<_> =
             Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
         let of_node = |node: usize| [0, 1, 2].map(|level| levels[level][node]);
@@ -133,9 +134,11 @@ fn first_names(code: &Code, links: &Links, sources: &Sources) -> Vec<FirstName> 
 }
 
 /// The functions of each name that more than one has.
-fn sharers(names: &[FirstName]) -> FxHashMap<Digest, Vec<usize>> {
+type Sharers = FxHashMap<Digest, Vec<usize>>;
+
+fn sharers(names: &[FirstName]) -> Sharers {
     let mut firsts = FxHashMap::with_capacity_and_hasher(names.len(), Default::default());
-    let mut sharers = FxHashMap::<Digest, Vec<usize>>::default();
+    let mut sharers = Sharers::default();
     for (index, name) in names.iter().enumerate().filter_map(|(index, name)| Some((index, name.digest()?))) {
         let first = *firsts.entry(name).or_insert(index);
         if first != index {
@@ -146,11 +149,10 @@ fn sharers(names: &[FirstName]) -> FxHashMap<Digest, Vec<usize>> {
 }
 
 /// Names each of [`Links::tokens`] after the first function that leads to it, which outlasts a version bump.
-fn name_tokens(names: &[FirstName], links: &mut Links) {
+fn name_tokens(names: &[FirstName], sharers: &Sharers, links: &mut Links) {
     if links.tokens.is_empty() {
         return;
     }
-    let sharers = sharers(names);
     let root = |(index, name): (usize, &FirstName)| match *name {
         FirstName::Partial(name) if sharers.contains_key(&name) => None,
         name => Some((name.digest()?, index)),
@@ -175,8 +177,7 @@ fn name_tokens(names: &[FirstName], links: &mut Links) {
 }
 
 /// Takes the name from functions that share it with a different one. Copies that are all alike keep theirs.
-fn settle_shared_names(names: &[FirstName], links: &Links) -> Vec<Option<Digest>> {
-    let sharers = sharers(names);
+fn settle_shared_names(names: &[FirstName], sharers: &Sharers, links: &Links) -> Vec<Option<Digest>> {
     let mut settled: Vec<_> = names.iter().map(|name| name.digest()).collect();
     sharers.values().flatten().for_each(|&index| settled[index] = None);
     let contents = digests(&links.nodes, &settled, Positions::All);

@@ -112,7 +112,7 @@ impl<'a> Extents<'a> {
     /// The string or formatting template that `reference` points to.
     fn rust_text(&self, code: &Code, function: &Function, reference: &Reference) -> Option<Range<Address>> {
         let target = Some(reference.target).filter(|_| function.name.is_rust())?;
-        let callee = || Some(&code[code.callee(self.elf, reference.callee?)?].name);
+        let callee = || code.callee_name(self.elf, reference);
         let Some(length) = reference.length else {
             callee().filter(|it| function.origin == Origin::Literal && it.takes_template())?;
             let length = memchr::memchr(0, self.elf.bytes_at(target)).filter(|_| self.is_unnamed_data(target))?;
@@ -247,8 +247,7 @@ impl<'a> Extents<'a> {
     fn find_test_table(&mut self, code: &Code) {
         let elf = self.elf;
         let handed_over = |reference: &&Reference| {
-            let callee = reference.callee.and_then(|callee| code.callee(elf, callee));
-            reference.usage != Usage::Branch && callee.is_some_and(|callee| code[callee].name.runs_test_table())
+            reference.usage != Usage::Branch && code.callee_name(elf, reference).is_some_and(Name::runs_test_table)
         };
         self.test_table = code.iter().filter(|it| it.1.name.text.ends_with("::main")).find_map(|(main, function)| {
             let reference = function.scan.references.iter().find(handed_over)?;

@@ -49,7 +49,7 @@ impl Linker<'_> {
                 // The linker puts other things around it, which must not disturb a function that every test runs.
                 let mut unseen = Draft::default();
                 self.add_reference(&mut unseen, function, reference);
-                draft.edges.extend(unseen.edges.into_iter().map(|edge| Edge { positions: None, ..edge }));
+                draft.take_edges(unseen, None);
                 draft.content.number(reference.length.unwrap_or(0));
             } else {
                 if let Some(length) = reference.length {
@@ -76,7 +76,7 @@ impl Linker<'_> {
 
     fn add_reference(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
         let callee = if reference.usage == Usage::Pointer || reference.length.is_some() {
-            self.callee_name(reference)
+            self.code.callee_name(self.elf, reference)
         } else {
             None
         };
@@ -136,7 +136,7 @@ impl Linker<'_> {
     fn as_position(&self, function: &Function, reference: &Reference) -> Option<Positions> {
         let is_passed = self.sees_panics && reference.callee.is_some() && reference.usage != Usage::Branch;
         let file_end = is_passed.then(|| self.extents.location_file(reference.target))??;
-        let callee = self.callee_name(reference)?;
+        let callee = self.code.callee_name(self.elf, reference)?;
         let made_by_compiler = self.locations_end_in_nul && self.elf.bytes_at(file_end).first() == Some(&0);
         let tracks_caller = || self.location_files.contains(&file_end) && self.stays_unoptimised(reference);
         let is_passed =

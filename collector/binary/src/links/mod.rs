@@ -10,11 +10,10 @@ use crate::extents::{Cut, Extents, Use};
 use crate::functions::{Code, FunctionIndex, through_tables};
 use crate::graph::{Edge, Node, NodeIndex};
 use crate::meanings::Meaning;
-use crate::names::Name;
 use crate::names::{is_environ, is_rust_symbol, redirects_output};
 use crate::objects::ObjectNames;
-use crate::type_ids::{self};
-use crate::x86::scan::{Reference, Usage};
+use crate::type_ids;
+use crate::x86::scan::Usage;
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
 use std::borrow::Cow;
@@ -54,6 +53,13 @@ struct Draft {
     redirects: bool,
     /// The function that this is.
     owner: Option<FunctionIndex>,
+}
+
+impl Draft {
+    /// Takes only the edges of `other`, to count from `positions` on.
+    fn take_edges(&mut self, other: Draft, positions: Option<Positions>) {
+        self.edges.extend(other.edges.into_iter().map(|edge| Edge { positions, ..edge }));
+    }
 }
 
 struct Linker<'a> {
@@ -157,7 +163,7 @@ impl<'a> Linker<'a> {
         let locations = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
             let is_passed = reference.callee.is_some() && !matches!(reference.usage, Usage::Branch | Usage::Access(_));
             let file_end = is_passed.then(|| extents.location_file(reference.target))??;
-            let callee = linker.callee_name(reference).filter(|callee| callee.is_standard())?;
+            let callee = code.callee_name(elf, reference).filter(|callee| callee.is_standard())?;
             Some((file_end, callee.text == "core::panicking::panic_fmt"))
         });
         let locations: Vec<_> = locations.collect();
@@ -220,10 +226,6 @@ impl<'a> Linker<'a> {
 
     fn namesake_node(&self, number: usize) -> NodeIndex {
         self.span_node(self.spans.len() + number)
-    }
-
-    fn callee_name(&self, reference: &Reference) -> Option<&Name> {
-        Some(&self.code[self.code.callee(self.elf, reference.callee?)?].name)
     }
 
     fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
@@ -368,9 +370,7 @@ impl<'a> Linker<'a> {
             if callsite.as_ref().is_some_and(|callsite| callsite.name == Some((slot - range.start) as usize)) {
                 let mut name = Draft::default();
                 self.add_pointee(&mut name, pointee, Use::stored(self.elf, slot));
-                draft
-                    .edges
-                    .extend(name.edges.into_iter().map(|edge| Edge { positions: Some(Positions::Passed), ..edge }));
+                draft.take_edges(name, Some(Positions::Passed));
             } else {
                 self.add_pointee(&mut draft, pointee, Use::stored(self.elf, slot));
             }

@@ -21,9 +21,8 @@ struct SlotUse {
     offset: i64,
     /// 0 if its address is taken, or indexed.
     width: i64,
-    only_writes: bool,
-    /// The general register that it is moved to or from.
-    register: Option<u8>,
+    /// For a plain move of a general register: which way, and which.
+    moves: Option<(Direction, u8)>,
 }
 
 /// Two stores and a jump, which is how an exception is passed on.
@@ -42,10 +41,9 @@ pub struct Frame<'a> {
 }
 
 /// Whether these move an exception and its selector, one after the other.
-fn moves_exception(uses: &[SlotUse], stores: bool) -> bool {
+fn moves_exception(uses: &[SlotUse], way: Direction) -> bool {
     matches!(uses, [first, second] if first.instruction.end == second.instruction.start
-        && [(first.register, first.width), (second.register, second.width)] == [(Some(RCX), 8), (Some(RAX), 4)]
-        && (first.only_writes, second.only_writes) == (stores, stores))
+        && [(first.moves, first.width), (second.moves, second.width)] == [(Some((way, RCX)), 8), (Some((way, RAX)), 4)])
 }
 
 /// Given uses in the order of their offsets, those of each offset that no lower one overlaps.
@@ -70,28 +68,23 @@ impl<'a> Frame<'a> {
                 field: offset + it.length - it.offset_length..offset + it.length,
                 offset: it.offset.into(),
                 width: it.width.into(),
-                only_writes: it.direction == Direction::Store,
-                register: it.register,
+                moves: it.register.map(|register| (it.direction, register)),
             });
         }
     }
 
     /// Any other instruction. It is at `offset` in the function's bytes. `field` says where its displacement is.
     pub fn step(&mut self, instruction: &Instruction, offset: usize, field: impl FnOnce() -> Range<usize>) {
-        use Mnemonic::{Jmp, Mov, Movaps, Movsd, Movss, Movups, Sub};
+        use Mnemonic::{Jmp, Sub};
         let (at, mnemonic) = (Address(instruction.ip()), instruction.mnemonic());
         if instruction.memory_base() == Register::RSP && instruction.memory_displ_size() > 0 {
-            let only_writes =
-                instruction.op0_kind() == OpKind::Memory && matches!(mnemonic, Mov | Movaps | Movups | Movsd | Movss);
             let is_exact = instruction.memory_index() == Register::None && mnemonic != Mnemonic::Lea;
-
             self.uses.push(SlotUse {
                 instruction: at..Address(instruction.next_ip()),
                 field: field(),
                 offset: instruction.memory_displacement64() as i64,
                 width: if is_exact { instruction.memory_size().size() as i64 } else { 0 },
-                only_writes,
-                register: None,
+                moves: None,
             });
         } else if mnemonic == Sub && instruction.op0_register() == Register::RSP {
             self.size = self.size.wrapping_add(instruction.try_immediate(1).unwrap_or(0) as i64);
@@ -99,7 +92,7 @@ impl<'a> Frame<'a> {
             && instruction.op0_kind() == OpKind::NearBranch64
             && let Some(stores) = self.uses.len().checked_sub(2)
             && self.uses[stores + 1].instruction.end == at
-            && moves_exception(&self.uses[stores..], true)
+            && moves_exception(&self.uses[stores..], Direction::Store)
         {
             let (field, target) = (offset + 1..offset + instruction.len(), Address(instruction.near_branch_target()));
             self.hand_overs.push(HandOver { stores, field, target });
@@ -112,7 +105,8 @@ impl<'a> Frame<'a> {
 
     /// Where a hand-over's block starts, if all that it does is pass on what only other hand-overs have stored.
     fn relay_start(&self, relay: &HandOver) -> Option<Address> {
-        let loads = relay.stores.checked_sub(2).filter(|&it| moves_exception(&self.uses[it..it + 2], false))?;
+        let loads =
+            relay.stores.checked_sub(2).filter(|&it| moves_exception(&self.uses[it..it + 2], Direction::Load))?;
         let (start, slots) = (self.uses[loads].instruction.start, self.slots(loads));
         let mut feeders = self.hand_overs.iter().filter(|it| it.target == start);
         let is_private =
