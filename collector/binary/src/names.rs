@@ -142,6 +142,10 @@ impl Name {
         self.meanings >> meaning as u16 & 1 != 0
     }
 
+    pub fn means_anything(&self) -> bool {
+        self.meanings != 0
+    }
+
     /// Whether calling it always panics.
     pub fn only_panics(&self) -> bool {
         self.panics

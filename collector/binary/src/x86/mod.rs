@@ -1,5 +1,6 @@
 //! All that knows the instruction set.
 
+mod course;
 mod frame;
 pub mod getenv;
 pub mod loader;

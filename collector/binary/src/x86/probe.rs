@@ -173,7 +173,7 @@ pub(super) fn patch_entry(text: &mut [u8], layout: &ProbeLayout, entry: Address,
     Some(())
 }
 
-/// Probes `sites`, which are sorted. Site `n` counts in the map's `n`th counter.
+/// Probes `sites`. Site `n` counts in the map's `n`th counter.
 pub fn probe(program: &[u8], sites: &[Address], trampolines: Trampolines) -> Result<ProbedCode, ElfError> {
     probe_sites(&Elf::outline(program)?, sites, trampolines).ok_or(ElfError::Layout)
 }
@@ -181,13 +181,20 @@ pub fn probe(program: &[u8], sites: &[Address], trampolines: Trampolines) -> Res
 fn probe_sites(elf: &Elf, sites: &[Address], trampolines: Trampolines) -> Option<ProbedCode> {
     const RETIRE_SIZE: u64 = 33;
     let count = sites.len() as u64;
-    let (layout, mut text) = lay_out(elf, sites, count * STUB_LIMIT, count * COUNTER as u64)?;
+    let mut sorted: Vec<_> = sites.iter().copied().zip(0..).collect();
+    sorted.sort_unstable();
+    let (sorted, numbers): (Vec<_>, Vec<usize>) = sorted.into_iter().unzip();
+    let mut windows = vec![None; sites.len()];
+    if trampolines == Trampolines::Retiring {
+        numbers.into_iter().enumerate().for_each(|(place, number)| windows[number] = restorable_word(&sorted, place));
+    }
+    let (layout, mut text) = lay_out(elf, &sorted, count * STUB_LIMIT, count * COUNTER as u64)?;
     // The code that retires stubs is rarely run, so it keeps to pages of its own.
     let mut retiring = Assembler::new(layout.stubs.address);
     let mut stubs = Assembler::new(layout.stubs.address + count * RETIRE_SIZE);
-    for (index, &entry) in sites.iter().enumerate() {
+    for (index, (&entry, window)) in sites.iter().zip(windows).enumerate() {
         let (stub, counter) = (stubs.here(), layout.map.address + (index * COUNTER) as u64);
-        let window = restorable_word(sites, index).filter(|_| trampolines == Trampolines::Retiring);
+
         let original =
             window.and_then(|at| Some((at, *text.get((at - layout.text.address) as usize..)?.first_chunk::<8>()?)));
         if let Some((window, original)) = original {

@@ -1,5 +1,6 @@
 //! Splits a function into a digest of its code without addresses, and a list of what those addresses were.
 
+use super::course::Course;
 use super::decoder;
 use super::frame::Frame;
 use super::moves::{self, Direction, Move};
@@ -39,6 +40,8 @@ pub struct Reference {
     pub offsets: bool,
     /// The code goes on to compare what is there, as `assert_eq!` does with a number.
     pub is_compared: bool,
+    /// Every call of the function comes to this instruction. See `course`.
+    pub is_certain: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -90,6 +93,7 @@ struct Scanner<'a> {
     scan: Scan,
     code: Vec<u8>,
     held: Held,
+    course: Course,
     /// The first reference since the last branch or call.
     block_start: usize,
     /// A reference that may yet get a length, and for how many more instructions.
@@ -101,8 +105,15 @@ struct Scanner<'a> {
 
 /// Scans a whole function. `inlined` is given if its frame may have been shuffled.
 pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> Scan {
+    let attempt = |uses_thread_locals| scan_with(Scanner::new(elf, function.clone(), uses_thread_locals), inlined);
+    // A thread-local's offset can be set before the instruction that shows it to be one.
+    attempt(false).or_else(|| attempt(true)).unwrap_or_default()
+}
+
+/// `None` if the function uses thread-locals, and the scanner does not expect that.
+fn scan_with(mut scanner: Scanner, inlined: Option<&Inlined>) -> Option<Scan> {
+    let (elf, function, mut frame) = (scanner.elf, scanner.function.clone(), inlined.map(Frame::new));
     let bytes = code_of(elf, &function);
-    let (mut scanner, mut frame) = (Scanner::new(elf, function.clone()), inlined.map(Frame::new));
     scanner.code = bytes.to_vec();
     scanner.scan.references.reserve_exact(bytes.len() / 32 + 1);
     let mut decoder = decoder(bytes, function.start);
@@ -122,6 +133,9 @@ pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> S
         decoder.set_ip(address.0);
         _ = decoder.set_position(offset);
         decoder.decode_out(&mut instruction);
+        if !scanner.uses_thread_locals && reaches_thread_local(elf, &instruction) {
+            return None;
+        }
         let fields = || decoder.get_constant_offsets(&instruction);
         scanner.step(&instruction, offset, fields);
         if let Some(frame) = &mut frame {
@@ -134,7 +148,15 @@ pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> S
         let slots = frame.renumber(function.start, &mut scanner.code);
         Hasher::default().bytes(&scanner.code).digest(slots).finish()
     });
-    Scan { code, unshuffled, ..scanner.scan }
+    Some(Scan { code, unshuffled, ..scanner.scan })
+}
+
+/// Whether it goes through the thread pointer, other than for the stack's canary.
+fn reaches_thread_local(elf: &Elf, instruction: &Instruction) -> bool {
+    instruction.segment_prefix() == Register::FS
+        && instruction.memory_displacement64() != 0x28
+        && elf.thread_local_size > 0
+        && !elf.is_library
 }
 
 /// Scans the instructions that `keep` accepts, as if the others and their stack slots were not there.
@@ -142,7 +164,8 @@ pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> 
     let bytes = code_of(elf, &function);
     let kept: Vec<u64> =
         decoder(bytes, function.start).into_iter().map(|it| it.ip()).filter(|&ip| keep(Address(ip))).collect();
-    let mut scanner = Scanner::new(elf, function.clone());
+    let uses_thread_locals = decoder(bytes, function.start).into_iter().any(|it| reaches_thread_local(elf, &it));
+    let mut scanner = Scanner::new(elf, function.clone(), uses_thread_locals);
     let mut stack_slots = Vec::new();
     for &ip in &kept {
         let raw = &bytes[(Address(ip) - function.start) as usize..];
@@ -186,19 +209,14 @@ fn code_of<'a>(elf: &Elf<'a>, function: &Range<Address>) -> &'a [u8] {
 }
 
 impl<'a> Scanner<'a> {
-    fn new(elf: &'a Elf<'a>, function: Range<Address>) -> Scanner<'a> {
-        let bytes = code_of(elf, &function);
-        // A thread-local's offset can be set before the instruction that shows it to be one.
-        let may_use_segment = elf.thread_local_size > 0 && !elf.is_library && memchr::memchr(0x64, bytes).is_some();
-        let through_segment =
-            |it: Instruction| it.segment_prefix() == Register::FS && it.memory_displacement64() != 0x28;
-        let uses_thread_locals = may_use_segment && decoder(bytes, function.start).into_iter().any(through_segment);
+    fn new(elf: &'a Elf<'a>, function: Range<Address>, uses_thread_locals: bool) -> Scanner<'a> {
         Scanner {
             elf,
             function,
             scan: Scan::default(),
             code: Vec::new(),
             held: Held::default(),
+            course: Course::default(),
             block_start: 0,
             wants_length: None,
             last_bound: None,
@@ -268,6 +286,7 @@ impl<'a> Scanner<'a> {
         }
         if flow != FlowControl::Next {
             self.scan.jumps_indirectly |= flow == FlowControl::IndirectBranch;
+            self.course.branch(instruction, flow);
             self.block_start = self.scan.references.len();
             self.wants_length = None;
         }
@@ -295,6 +314,7 @@ impl<'a> Scanner<'a> {
             bound: None,
             offsets: false,
             is_compared: false,
+            is_certain: self.course.is_certain(instruction),
         };
         self.scan.references.push(reference);
     }

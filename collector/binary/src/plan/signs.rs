@@ -1,0 +1,95 @@
+//! Which functions get probes. A probe's cost is mostly the cache misses of its stub, so a library's function gets none
+//! where its callers' probes say nearly as much. That can only add to a record.
+
+use super::referrers::Referrers;
+use crate::elf::Elf;
+use crate::functions::{Code, Function, FunctionIndex, Origin};
+use crate::graph::NodeIndex;
+use crate::identity::Methods;
+use crate::links::Links;
+use crate::x86::probe::{self, JUMP};
+use rayon::prelude::*;
+use rustc_hash::FxHashSet;
+use testimpact_schemas::Root;
+use testimpact_schemas::probe::Address;
+
+/// How we learn that a function ran.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sign {
+    Probe,
+    /// It is a library's, and only code refers to it: code that is sure to call it, or that would change with it.
+    Callers,
+    /// It cannot take a probe, so it counts with whatever refers to it.
+    Referrers,
+}
+
+pub fn of_each(
+    elf: &Elf,
+    code: &Code,
+    links: &Links,
+    methods: &Methods,
+    referrers: &Referrers,
+    exported: &FxHashSet<Address>,
+) -> Vec<Sign> {
+    let under_jump =
+        links.side_entries.iter().filter(|&&(function, address, _)| address < code[function].symbol.start + JUMP);
+    let blocked: FxHashSet<_> = under_jump.map(|it| it.0).collect();
+    let sure_callees: Vec<_> = code.functions.par_iter().map(|it| sure_callees(elf, code, it)).collect();
+    let is_literal =
+        |caller: NodeIndex| code.functions.get(caller.get()).is_some_and(|it| it.origin == Origin::Literal);
+    let sign = |(index, function): (usize, &Function)| {
+        let index = FunctionIndex(index as u32);
+        let callers = || referrers.direct(NodeIndex(index.0));
+        let is_sure = |caller: NodeIndex| sure_callees[caller.get()].binary_search(&index).is_ok();
+        if function.only_registers || blocked.contains(&index) || !can_probe(elf, function) {
+            Sign::Referrers
+        } else if is_plain_library_code(function, index, methods)
+            && !exported.contains(&function.symbol.start)
+            && callers().next().is_some()
+            && callers().all(is_literal)
+            && (seldom_changes_alone(function) || callers().all(is_sure))
+        {
+            Sign::Callers
+        } else {
+            Sign::Probe
+        }
+    };
+    code.functions.par_iter().enumerate().map(sign).collect()
+}
+
+/// Sorted.
+fn sure_callees(elf: &Elf, code: &Code, function: &Function) -> Vec<FunctionIndex> {
+    let calls = function.scan.references.iter().filter(|it| it.is_certain && it.callee == Some(it.target));
+    let mut callees: Vec<_> = calls.filter_map(|it| code.callee(elf, it.target)).collect();
+    callees.sort_unstable();
+    callees
+}
+
+/// A panic can come between a caller and its call. So the project's own functions, whose coverage we report, and those
+/// that tell us what a test did, keep their probes.
+fn is_plain_library_code(function: &Function, index: FunctionIndex, methods: &Methods) -> bool {
+    let file = || methods.labels.labels[methods.of_function[index.0 as usize] as usize].file;
+    let is_elsewhere = || file().is_some_and(|file| methods.labels.files[file as usize].root == Root::CargoHome);
+    function.origin == Origin::Literal
+        && !function.name.means_anything()
+        && (function.name.is_standard() || is_elsewhere())
+}
+
+/// The standard library's code follows the layout of its arguments, as its callers do. Drop glue goes by all they hold.
+fn seldom_changes_alone(function: &Function) -> bool {
+    function.name.is_standard() && !function.name.text.contains("drop_in_place")
+}
+
+fn can_probe(elf: &Elf, function: &Function) -> bool {
+    let entry = function.symbol.start;
+    let in_segment =
+        probe::probed_segment(elf).is_some_and(|it| entry >= it.address && entry + JUMP <= it.address + it.file_size);
+    let bytes = elf.bytes_at(entry);
+    in_segment
+        && function.room >= JUMP
+        && !function.is_nameless()
+        // A cold part is entered by jumps, with the flags and the stack in use.
+        && function.name.cold_parent().is_none()
+        && function.scan.first_label.is_none_or(|label| label >= entry + JUMP)
+        && probe::can_displace(&bytes[..bytes.len().min(function.symbol.size as usize)], entry)
+}

@@ -1,0 +1,156 @@
+//! Where the probes go, and how a map of counters becomes the set of methods that ran.
+
+use super::REST;
+use super::lists::Lists;
+use super::referrers::Referrers;
+use super::signs::{self, Sign};
+use crate::elf::Elf;
+use crate::functions::{Code, FunctionIndex};
+use crate::graph::NodeIndex;
+use crate::identity::Methods;
+use crate::links::Links;
+use crate::x86::probe::{COUNTER, Trampolines};
+use crate::x86::scan::Usage;
+use roaring::RoaringBitmap;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+use testimpact_schemas::probe::Address;
+
+/// Functions are numbered here by their place: first those with a probe, in the order of the counters.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sites {
+    /// The entries that can take a probe.
+    entries: Vec<Address>,
+    /// How many of them need one. A server needs all, as a caller may have been entered before the test began.
+    needed: usize,
+    /// Each function's index in the manifest.
+    methods: Vec<u32>,
+    /// For each function, those that count as run with it.
+    implied: Lists,
+    /// Those that count as run whenever the module is loaded.
+    always: Vec<u32>,
+}
+
+impl Sites {
+    pub fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods, referrers: &Referrers) -> Sites {
+        let exported: FxHashSet<_> = elf.dynamic.iter().filter_map(|symbol| symbol.address).collect();
+        let entered_midway: FxHashSet<_> = links.side_entries.iter().filter(|it| it.2).map(|it| it.0).collect();
+        let signs = signs::of_each(elf, code, links, methods, referrers, &exported);
+        let sign = |function: FunctionIndex| signs[function.0 as usize];
+
+        let mut parents = FxHashMap::<&str, Vec<FunctionIndex>>::default();
+        if code.functions.iter().any(|function| function.name.cold_parent().is_some()) {
+            code.iter().for_each(|(index, it)| parents.entry(&it.name.text).or_default().push(index));
+        }
+        let (mut implied, mut always) = (Vec::new(), Vec::new());
+        for (index, function) in code.iter().filter(|it| !it.1.only_registers) {
+            if sign(index) == Sign::Callers {
+                implied.extend(referrers.direct(NodeIndex(index.0)).map(|caller| (FunctionIndex(caller.0), index)));
+            }
+            if sign(index) != Sign::Referrers && !entered_midway.contains(&index) {
+                continue;
+            }
+            let mut causes = referrers.of(NodeIndex(index.0));
+            let parents = function.name.cold_parent().and_then(|name| parents.get(name));
+            causes.extend(parents.into_iter().flatten().copied().map(Some));
+            let unseen = sign(index) == Sign::Referrers
+                && (causes.is_empty() || exported.contains(&function.symbol.start) || function.is_nameless());
+            // Code before it may run on into it.
+            let previous =
+                index.0.checked_sub(1).map(FunctionIndex).filter(|&it| code[it].symbol.end() >= function.symbol.start);
+            let previous = previous.filter(|&it| !code[it].name.is_rust() && function.name.cold_parent().is_none());
+            if unseen || causes.contains(&None) {
+                always.push(index);
+            } else {
+                implied.extend(causes.into_iter().flatten().chain(previous).map(|cause| (cause, index)));
+            }
+        }
+        if elf.is_static() {
+            always.extend(start_up(elf, code));
+        }
+
+        let mut order = call_order(links, code.functions.len());
+        order.sort_by_key(|&function| sign(function));
+        let mut places = vec![0; order.len()];
+        order.iter().zip(0..).for_each(|(function, place)| places[function.0 as usize] = place);
+        let place = |function: FunctionIndex| places[function.0 as usize];
+        let probed = &order[..order.partition_point(|&it| sign(it) != Sign::Referrers)];
+        Sites {
+            entries: probed.iter().map(|&it| code[it].symbol.start).collect(),
+            needed: probed.partition_point(|&it| sign(it) == Sign::Probe),
+            methods: order.iter().map(|it| methods.of_function[it.0 as usize]).collect(),
+            implied: Lists::new(order.len(), implied.iter().map(|&(cause, effect)| (place(cause), place(effect)))),
+            always: always.into_iter().map(place).collect(),
+        }
+    }
+
+    /// Entry `n` counts in the map's `n`th counter.
+    pub fn entries(&self, trampolines: Trampolines) -> &[Address] {
+        match trampolines {
+            Trampolines::Retiring => &self.entries[..self.needed],
+            Trampolines::Lasting => &self.entries,
+        }
+    }
+
+    pub fn reached(&self, map: &[u8]) -> RoaringBitmap {
+        // A bit for each function, so that both passes go through memory in order.
+        let mut seen = vec![0u64; self.methods.len().div_ceil(64)];
+        for (word, counters) in seen.iter_mut().zip(map.as_chunks::<{ 64 * COUNTER }>().0) {
+            let has_counted =
+                counters.as_chunks::<COUNTER>().0.iter().map(|counter| u64::from(*counter != [0; COUNTER]));
+            *word = has_counted.zip(0..).fold(0, |word, (bit, place)| word | bit << place);
+        }
+        let mut pending = self.always.clone();
+        let mut methods = vec![0u8; self.methods.len() / 8 + 1];
+        let mut count = |method: u32| methods[method as usize / 8] |= 1 << (method % 8);
+        count(REST);
+        for (mut word, first) in seen.iter().copied().zip((0..).step_by(64)) {
+            while word != 0 {
+                let function = first + word.trailing_zeros();
+                word &= word - 1;
+                // The map is the test's to scribble on.
+                if let Some(&method) = self.methods.get(function as usize) {
+                    count(method);
+                    pending.extend(self.implied.of(function));
+                }
+            }
+        }
+        while let Some(function) = pending.pop() {
+            let (word, bit) = (&mut seen[function as usize / 64], 1 << (function % 64));
+            if std::mem::replace(word, *word | bit) & bit == 0 {
+                count(self.methods[function as usize]);
+                pending.extend(self.implied.of(function));
+            }
+        }
+        RoaringBitmap::from_lsb0_bytes(0, &methods)
+    }
+}
+
+/// Each function comes just before what it is the first to lead to, and so beside those that run with it.
+fn call_order(links: &Links, functions: usize) -> Vec<FunctionIndex> {
+    let (mut order, mut seen) = (Vec::with_capacity(functions), vec![false; links.nodes.len()]);
+    let mut pending: Vec<_> = (0..functions as u32).rev().map(NodeIndex).collect();
+    while let Some(node) = pending.pop() {
+        if !std::mem::replace(&mut seen[node.get()], true) {
+            order.extend((node.get() < functions).then_some(FunctionIndex(node.0)));
+            pending.extend(links.nodes[node.get()].edges.iter().rev().map(|it| it.to).filter(|it| !seen[it.get()]));
+        }
+    }
+    order
+}
+
+/// What a static program can run before its probes are in place: all that its entry and its IFUNC resolvers call directly.
+fn start_up(elf: &Elf, code: &Code) -> FxHashSet<FunctionIndex> {
+    let mut pending: Vec<_> =
+        elf.loader_calls.iter().chain([&elf.entry]).filter_map(|&address| code.at(address)).collect();
+    let mut found = FxHashSet::default();
+    while let Some(function) = pending.pop() {
+        if found.insert(function) {
+            let calls =
+                code[function].scan.references.iter().filter(|it| matches!(it.usage, Usage::Branch | Usage::Access(8)));
+            pending
+                .extend(calls.filter_map(|it| code.callee(elf, it.target)).filter(|&it| code[it].name.text != "main"));
+        }
+    }
+    found
+}
