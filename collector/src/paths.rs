@@ -5,9 +5,10 @@
 
 use crate::inputs::{Inputs, Observation};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::Metadata;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use testimpact_schemas::input::{Input, View};
 use testimpact_schemas::place::tidy;
@@ -41,6 +42,8 @@ pub struct PathLog {
     /// Looks inside its own folders. Next time those may not start empty, so these count as it left them.
     late: FxHashSet<(PathBuf, View)>,
     made_links: bool,
+    /// The last parts of all paths that it can have made into links.
+    link_names: FxHashSet<OsString>,
     pub used_private_folder: bool,
     pub moved_foreign_folder: bool,
 }
@@ -77,11 +80,12 @@ impl PathLog {
     pub fn escape(&self, mut path: PathBuf, access: Access) -> PathBuf {
         let follows_last = matches!(access, Access::Execute | Access::Replace | Access::Append)
             || matches!(access, Access::Look(view) | Access::Modify(view) if !matches!(view, View::Link | View::Existence));
+        let may_lead_out = |part: &OsStr| part == ".." || self.link_names.contains(part);
         for _ in 0..40 {
-            let parts: Vec<_> = path.components().collect();
-            if !(self.made_links || parts.contains(&Component::ParentDir)) {
+            if !path.as_os_str().as_bytes().split(|&byte| byte == b'/').any(|it| may_lead_out(OsStr::from_bytes(it))) {
                 break;
             }
+            let parts: Vec<_> = path.components().collect();
             let mut walked = PathBuf::new();
             let step = parts.iter().enumerate().find_map(|(index, part)| {
                 let rest = || parts[index + 1..].iter().collect::<PathBuf>();
@@ -89,7 +93,9 @@ impl PathLog {
                     return Some(tidy(&walked.join(part)).join(rest()));
                 }
                 walked.push(part);
-                let follows = self.made_links && (follows_last || index + 1 < parts.len()) && self.is_scratch(&walked);
+                let follows = self.link_names.contains(part.as_os_str())
+                    && (follows_last || index + 1 < parts.len())
+                    && self.is_scratch(&walked);
                 Some(walked.parent()?.join(follows.then(|| walked.read_link().ok())??).join(rest()))
             });
             let Some(next) = step else { break };
@@ -141,6 +147,12 @@ impl PathLog {
     /// Notes a change that the test is about to make. Returns whether other tests should keep away from the path.
     pub fn change(&mut self, inputs: &Inputs, path: &Path, access: Access) -> bool {
         self.made_links |= matches!(access, Access::CreateSymlink) || (access == Access::Move && path.is_symlink());
+        // A link can be renamed, linked to, or exchanged.
+        if access == Access::Move
+            || (self.made_links && matches!(access, Access::CreateSymlink | Access::Create | Access::Replace))
+        {
+            self.link_names.extend(path.file_name().map(OsStr::to_owned));
+        }
         if self.is_private(path) {
             self.used_private_folder = true;
             return false;
@@ -212,8 +224,8 @@ impl PathLog {
     /// Forgets all but what is scratch. Returns whether anything was changed, other than by adding to it.
     pub fn forget_looks(&mut self) -> bool {
         let wrote = self.touched.iter().any(|path| !self.appended.contains_key(path));
-        let PathLog { scratch, own, made_links, .. } = std::mem::take(self);
-        *self = PathLog { scratch, own, made_links, ..PathLog::default() };
+        let PathLog { scratch, own, made_links, link_names, .. } = std::mem::take(self);
+        *self = PathLog { scratch, own, made_links, link_names, ..PathLog::default() };
         wrote
     }
 

@@ -17,6 +17,7 @@ int main(int argc, char **argv) {
     if (IS("through_proc")) return first(open("/proc/self/cwd/data/through_proc", O_RDONLY)) != 'a';
     if (IS("outside")) return first(open("../outside", O_RDONLY)) != 'a';
     if (IS("own_link")) return in_temporary("link") || symlink(realpath("data/own_link", 0), path) || first(open(path, O_RDONLY)) != 'a';
+    if (IS("moved_link")) return !realpath("data/moved_link", text) || chdir(getenv("TMPDIR")) || symlink(text, "one") || rename("one", "two") || first(open("two", O_RDONLY)) != 'a';
     if (IS("hard_link")) return in_temporary("hard") || link("data/hard_link", path) || first(open(path, O_RDONLY)) != 'a';
     if (IS("retargeted")) return first(open("data/current", O_RDONLY)) != 'a';
     if (IS("link_text")) return readlink("data/dangling", text, 9) != 1;
@@ -41,8 +42,17 @@ int main(int argc, char **argv) {
 
 #[test]
 fn each_kind_of_input_selects_its_reader() {
-    let by_file =
-        ["content", "raw_call", "from_folder", "after_chdir", "through_proc", "own_link", "hard_link", "updated"];
+    let by_file = [
+        "content",
+        "raw_call",
+        "from_folder",
+        "after_chdir",
+        "through_proc",
+        "own_link",
+        "moved_link",
+        "hard_link",
+        "updated",
+    ];
     let mut changes: Vec<_> = by_file
         .iter()
         .map(|&name| (name, format!("cp -p data/{name} .time; echo b > data/{name}; touch -r .time data/{name}")))

@@ -222,7 +222,9 @@ impl Call<'_> {
             AT_FDCWD => std::fs::read_link(self.0.task.proc("cwd"))?.join(path),
             _ => std::fs::read_link(self.0.task.proc(format_args!("fd/{folder}")))?.join(path),
         };
-        Ok(whole.components().collect())
+        let text = whole.as_os_str().as_bytes();
+        let is_tidy = text.split(|&byte| byte == b'/').skip(1).all(|part| !matches!(part, b"" | b"."));
+        Ok(if is_tidy { whole } else { whole.components().collect() })
     }
 
     fn named(&self, folder: i32, argument: usize, access: Access) -> io::Result<Vec<Event>> {
