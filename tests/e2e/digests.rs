@@ -3,7 +3,7 @@
 use crate::support::*;
 
 /// Each edit breaks the test beside it.
-const RUST_EDITS: [(&str, &str, &str); 16] = [
+const RUST_EDITS: [(&str, &str, &str); 18] = [
     ("whole_table", "15, 16]", "15, 17]"),
     ("whole_text", "cut once", "cut oncE"),
     ("whole_struct", "high: 900", "high: 901"),
@@ -16,6 +16,8 @@ const RUST_EDITS: [(&str, &str, &str); 16] = [
     ("cycle_of_statics", "Link(22", "Link(23"),
     ("thread_local", "new(31)", "new(32)"),
     ("call_between_instances", "{ width::<u16>() }", "{ width::<u64>() }"),
+    ("only_in_a_library_function", "[u8; 24]", "[u8; 25]"),
+    ("all_tables_of_functions", "width::<u32>]", "width::<u64>]"),
     ("after_a_probe_retires", "{ n ^ 5 }", "{ (n ^ 5) + 1 }"),
     ("expects_a_panic", "= \"too big\"", "= \"too bad\""),
     ("sees_where_it_panicked", "#[inline(never)]\npub fn", "\n#[inline(never)]\npub fn"),
@@ -89,8 +91,7 @@ fn line_tables_alone_say_where_a_method_is() {
 
 #[test]
 fn a_version_bump_selects_only_what_can_see_it() {
-    let project = Project::rust(
-        r#"use std::{any::Any, hint::black_box};
+    let source = r#"use std::{any::Any, hint::black_box};
         struct Own;
         fn counted(by: u32) -> u32 {
             { static SEEN: std::sync::Mutex<u32> = std::sync::Mutex::new(0); *SEEN.lock().unwrap() += by; }
@@ -100,15 +101,40 @@ fn a_version_bump_selects_only_what_can_see_it() {
             let text = std::ffi::CString::new(black_box("12")).unwrap().into_string().expect("text");
             assert_eq!(text.parse::<u8>().unwrap() + black_box(Some(1)).unwrap(), 13);
         }
+        #[test] fn unwraps_errors_that_need_dropping() {
+            let folder = std::env::current_dir().unwrap();
+            assert!(std::fs::metadata(&folder).unwrap().is_dir() && std::fs::exists(&folder).unwrap());
+        }
         #[test] fn spawns() { std::thread::spawn(|| counted(1)).join().unwrap(); }
         #[test] fn downcasts() { assert!(black_box(&Own as &dyn Any).is::<Own>()); }
-        #[test] fn prints_a_type_id() { black_box(format!("{:?}", Own.type_id())); }"#,
-    );
-    project.ok("run");
-    for version in 1..5 {
-        project.edit("Cargo.toml", &format!("0.1.{}", version - 1), &format!("0.1.{version}"));
-        assert_eq!(listed(&project.json("select --lib")), ["prints_a_type_id"], "0.1.{version}");
+        #[test] fn searches() { assert!(black_box([1, 2]).iter().any(|&it| it > 1) && "a".chars().all(char::is_lowercase)); }
+        #[test] fn prints_a_type_id() { black_box(format!("{:?}", Own.type_id())); }"#;
+    for debug in ["2", "'line-tables-only'", "0"] {
+        let project = Project::rust(source);
+        project.write("Cargo.toml", &format!("{}[profile.dev]\ndebug = {debug}", project.read("Cargo.toml")));
+        project.ok("run --lib");
+        for version in 1..5 {
+            project.edit("Cargo.toml", &format!("0.1.{}", version - 1), &format!("0.1.{version}"));
+            let mut selected = listed(&project.json("select --lib"));
+            // Only DWARF's variables show where one small error ends on the stack, and the next begins.
+            selected.retain(|test| debug == "2" || test != "unwraps");
+            assert_eq!(selected, ["prints_a_type_id"], "0.1.{version} with {debug}");
+        }
     }
+}
+
+#[test]
+fn a_type_that_a_test_could_have_dropped_does_not_select_it() {
+    let project = Project::rust(
+        r#"struct Detail { _text: String }
+        enum Answer { Plain, Detailed(Box<Detail>) }
+        #[test] fn plain() { std::hint::black_box(Answer::Plain); }
+        #[test] fn detailed() { std::hint::black_box(Answer::Detailed(Box::new(Detail { _text: String::new() }))); }"#,
+    );
+    project.ok("run --lib");
+    project.edit("src/lib.rs", "_text: String }", "_text: String, _more: String }");
+    project.edit("src/lib.rs", "String::new()", "String::new(), _more: String::new()");
+    assert_eq!(listed(&project.json("select --lib")), ["detailed"]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use crate::debug::Sources;
 use crate::elf::{Elf, Pointee, Role, Symbol};
+use crate::inlined::Inlined;
 use crate::meanings::Meaning;
 use crate::names::{Name, Scheme};
 use crate::ranks::Ranks;
@@ -81,15 +82,21 @@ impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
 
 impl<'a> Code<'a> {
     pub fn read(elf: &Elf<'a>, Outline { pieces, mut handlers }: Outline<'a>, sources: &Sources) -> Code<'a> {
-        let decode = |(symbol, room): (Symbol<'a>, u64)| Function {
-            symbol,
-            name: Name::new(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name }),
-            room,
-            scan: scan(elf, symbol.start..symbol.end(), sources.inlined.get(&symbol.start)),
-            handlers: None,
-            origin: Origin::Folded,
-            registration: Vec::new(),
-            only_registers: false,
+        let (unlisted, has_no_dwarf) = (Inlined::default(), sources.functions.is_empty());
+        let decode = |(symbol, room): (Symbol<'a>, u64)| {
+            let name = Name::new(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name });
+            let may_have_inlined = has_no_dwarf && name.is_rust() && handlers.contains_key(&symbol.start);
+            let inlined = sources.inlined.get(&symbol.start).or(may_have_inlined.then_some(&unlisted));
+            Function {
+                symbol,
+                name,
+                room,
+                scan: scan(elf, symbol.start..symbol.end(), inlined),
+                handlers: None,
+                origin: Origin::Folded,
+                registration: Vec::new(),
+                only_registers: false,
+            }
         };
         let mut functions: Vec<_> = pieces.into_par_iter().map(decode).collect();
         for function in &mut functions {

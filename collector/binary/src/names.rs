@@ -129,6 +129,13 @@ impl Name {
             && (self.text == "core::fmt::Arguments::new" || self.text.starts_with("<core::fmt::Arguments>::new::<"))
     }
 
+    /// Whether its one constant is the byte of a `ControlFlow<()>`. The user's closure is called further down.
+    pub fn compares_with_own_flag(&self) -> bool {
+        let method = self.text.split("::<").next().filter(|_| self.standard);
+        let path = method.and_then(|it| it.strip_suffix("::any").or(it.strip_suffix("::all")));
+        path.is_some_and(|it| it.trim_end_matches('>').ends_with("iter::traits::iterator::Iterator"))
+    }
+
     /// Whether it is part of the start-up code that the C compiler links into everything.
     pub fn is_c_runtime(&self) -> bool {
         ["register_tm_clones", "deregister_tm_clones", "__do_global_dtors_aux"].contains(&&*self.text)

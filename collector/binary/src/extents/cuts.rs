@@ -20,6 +20,7 @@ impl<'a> Extents<'a> {
             offset_tables: FxHashMap::default(),
             test_table: None,
             type_ids: type_ids::find(elf, code),
+            twin_tables: Vec::new(),
         };
         // Texts whose length we were told.
         let mut texts = Vec::new();
@@ -60,6 +61,7 @@ impl<'a> Extents<'a> {
         extents.end_texts(code, &texts);
         extents.find_test_table(code);
         extents.settle();
+        extents.twin_tables = extents.twin_tables(code);
         extents
     }
 
@@ -152,6 +154,38 @@ impl<'a> Extents<'a> {
                 self.cuts.push((next, Cut::Firm));
             }
         }
+    }
+
+    /// Each instance of a generic function can have a table of functions of its own, as `anyhow`'s errors do. Two that lie
+    /// side by side show how large such a table is.
+    fn twin_tables(&self, code: &Code) -> Vec<Address> {
+        let is_function =
+            |slot| self.elf.local_pointer_at(slot).is_some_and(|it| self.elf.role_at(it) == Some(Role::Code));
+        let mut twins = FxHashMap::<_, Vec<_>>::default();
+        for function in code.functions.iter().filter(|it| it.origin == Origin::Literal) {
+            let pointers =
+                function.scan.references.iter().filter(|it| it.usage == Usage::Pointer && it.length.is_none());
+            for reference in pointers.filter(|it| is_function(it.target) && self.is_unnamed_data(it.target)) {
+                let table = self.chunk(self.chunk_at(reference.target));
+                let size = table.end - table.start;
+                if size >= 16 && (0..size).step_by(8).all(|offset| is_function(table.start + offset)) {
+                    twins.entry((&function.name.text, size)).or_default().push((
+                        table.start,
+                        function.symbol.start,
+                        reference.at,
+                    ));
+                }
+            }
+        }
+        let mut found = Vec::new();
+        for ((_, size), mut tables) in twins {
+            tables.sort_unstable();
+            if tables.array_windows().any(|[(a, of_a, _), (b, of_b, _)]| *a + size == *b && of_a != of_b) {
+                found.extend(tables.iter().map(|&(_, _, instruction)| instruction));
+            }
+        }
+        found.sort_unstable();
+        found
     }
 
     /// An entry that lands in the function itself shows a jump table. Tables of strings need the instructions to say so.

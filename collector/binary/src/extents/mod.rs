@@ -47,14 +47,14 @@ pub struct Use {
     pub bound: Option<u32>,
     /// It goes to a function that takes `fmt::Arguments`.
     pub formats: bool,
-    /// It only serves to show a value when an assertion fails.
-    pub is_for_message: bool,
+    /// Nothing past the next cut can matter: its size is known, or it only shows a value when an assertion fails.
+    pub ends_at_cut: bool,
 }
 
 impl Use {
     /// A pointer of which nothing more is known.
     pub fn plain(origin: Origin) -> Use {
-        Use { origin, length: None, stride: None, bound: None, formats: false, is_for_message: false }
+        Use { origin, length: None, stride: None, bound: None, formats: false, ends_at_cut: false }
     }
 
     pub fn by(function: &Function, reference: &Reference, callee: Option<&Name>) -> Use {
@@ -65,7 +65,9 @@ impl Use {
             stride: reference.stride,
             bound: reference.bound,
             formats,
-            is_for_message: reference.is_compared || callee.is_some_and(Name::only_panics),
+            ends_at_cut: reference.is_compared
+                || callee.is_some_and(Name::only_panics)
+                || (function.origin == Origin::Literal && function.name.compares_with_own_flag()),
         }
     }
 
@@ -94,6 +96,8 @@ pub struct Extents<'a> {
     pub test_table: Option<TestTable>,
     /// Sorted.
     pub type_ids: Vec<Address>,
+    /// The instructions that take a table which ends at the next cut. Sorted.
+    pub twin_tables: Vec<Address>,
 }
 
 impl<'a> Extents<'a> {
@@ -138,6 +142,11 @@ impl<'a> Extents<'a> {
     fn next_cut(&self, index: usize, strength: Cut, limit: Address) -> Address {
         let cut = self.cuts[index + 1..].iter().find(|cut| cut.1 >= strength || cut.0 >= limit);
         cut.map_or(limit, |cut| cut.0.min(limit))
+    }
+
+    /// Where `length` bytes from `target` end, unless another object is sure to start before that.
+    pub fn firm_end(&self, target: Address, length: u64) -> Address {
+        self.next_cut(self.chunk_at(target), Cut::Firm, Address(target.0.saturating_add(length)))
     }
 
     /// Whether code indexes from an address where no table starts: outside the data, or deep in something else.
@@ -211,7 +220,7 @@ impl<'a> Extents<'a> {
                 within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Firm)
                     .max(if letters() < 5 { past_fields() } else { target })
             }
-            _ if usage.is_for_message => chunk.end,
+            _ if usage.ends_at_cut => chunk.end,
             _ => past_fields(),
         };
         // Filler before a named object is what `table - 1` points at.

@@ -80,7 +80,9 @@ impl Linker<'_> {
         } else {
             None
         };
-        let (target, usage) = (reference.target, Use::by(function, reference, callee));
+        let (target, mut usage) = (reference.target, Use::by(function, reference, callee));
+        usage.ends_at_cut |=
+            reference.usage == Usage::Pointer && self.extents.twin_tables.binary_search(&reference.at).is_ok();
         draft.reads_environ |= self.is_environ(target);
         if self.elf.role_at(target) == Some(Role::Got) {
             match self.elf.pointer_at(target) {

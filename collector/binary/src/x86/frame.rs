@@ -5,8 +5,9 @@
 //! field of something passed by address, so a frame is cut only where objects are known to meet.
 
 use super::moves::{Direction, Move, RAX, RCX, RSP};
-use crate::inlined::Inlined;
+use crate::inlined::{Inlined, Variable};
 use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use rustc_hash::FxHashMap;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher};
@@ -37,6 +38,10 @@ pub struct Frame<'a> {
     inlined: &'a Inlined,
     uses: Vec<SlotUse>,
     hand_overs: Vec<HandOver>,
+    /// Just past the last instruction that never runs on into the next.
+    dead_end: Address,
+    /// The blocks that only a jump or the unwinder can enter, and that start by moving a register.
+    pads: Vec<Address>,
     size: i64,
 }
 
@@ -57,7 +62,14 @@ fn separate<'a, 'b>(uses: &'a [&'b SlotUse]) -> impl Iterator<Item = &'a [&'b Sl
 
 impl<'a> Frame<'a> {
     pub fn new(inlined: &'a Inlined) -> Frame<'a> {
-        Frame { inlined, uses: Vec::with_capacity(128), hand_overs: Vec::new(), size: 0 }
+        Frame {
+            inlined,
+            uses: Vec::with_capacity(128),
+            hand_overs: Vec::new(),
+            dead_end: Address(0),
+            pads: Vec::new(),
+            size: 0,
+        }
     }
 
     /// The move is at `address`, which is at `offset` in the function's bytes.
@@ -75,8 +87,12 @@ impl<'a> Frame<'a> {
 
     /// Any other instruction. It is at `offset` in the function's bytes. `field` says where its displacement is.
     pub fn step(&mut self, instruction: &Instruction, offset: usize, field: impl FnOnce() -> Range<usize>) {
-        use Mnemonic::{Jmp, Sub};
+        use Mnemonic::{Jmp, Mov, Ret, Sub, Ud2};
         let (at, mnemonic) = (Address(instruction.ip()), instruction.mnemonic());
+        if matches!(mnemonic, Jmp | Ret | Ud2) {
+            self.dead_end = Address(instruction.next_ip());
+        }
+        self.pads.extend((mnemonic == Mov && at == self.dead_end).then_some(at));
         if instruction.memory_base() == Register::RSP && instruction.memory_displ_size() > 0 {
             let is_exact = instruction.memory_index() == Register::None && mnemonic != Mnemonic::Lea;
             self.uses.push(SlotUse {
@@ -141,15 +157,44 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// Where objects start: at each variable, and at the first slot in use past its end. Between two of those, each
+    /// The objects that hold an exception while the function, or one inlined into it, cleans up. Unoptimised code keeps
+    /// nothing in registers across a jump, so a block that starts by taking `rax` and `edx` is a landing pad.
+    fn exception_holders(&self, start: Address, code: &[u8]) -> Vec<Variable> {
+        const TAKES_EXCEPTION: [u8; 5] = [0x48, 0x89, 0xc1, 0x89, 0xd0]; // mov rcx, rax; mov eax, edx
+        let pair = |first: usize, way| {
+            self.uses.get(first..first + 2).filter(|it| moves_exception(it, way)).map(|_| self.slots(first))
+        };
+        let stored = |&pad: &Address| {
+            let first =
+                self.uses.binary_search_by_key(&(pad + TAKES_EXCEPTION.len() as u64), |it| it.instruction.start);
+            pair(first.ok()?, Direction::Store).filter(|_| code[(pad - start) as usize..].starts_with(&TAKES_EXCEPTION))
+        };
+        let mut holders: Vec<_> = self.pads.iter().filter_map(stored).collect();
+        // Where several pads meet, it is spilled and passed on first.
+        let passing = |it: &HandOver| {
+            let loads = it.stores.checked_sub(2)?;
+            let is_next = self.uses[loads + 1].instruction.end == self.uses[it.stores].instruction.start;
+            Some((pair(loads, Direction::Load).filter(|_| is_next)?, self.slots(it.stores)))
+        };
+        let mut onward: FxHashMap<_, _> = self.hand_overs.iter().filter_map(passing).collect();
+        for index in 0.. {
+            let Some(slots) = holders.get(index) else { break };
+            holders.extend(onward.remove(slots));
+        }
+        let objects = holders.into_iter().filter(|[pointer, selector]| pointer + 8 == *selector);
+        objects.map(|[start, selector]| Variable { start, end: Some(selector + 4) }).collect()
+    }
+
+    /// Where objects start: at each variable or holder, and at the first slot in use past its end. Between two of those, each
     /// slot stands alone if no address is taken.
-    fn cuts(&self) -> Vec<i64> {
+    fn cuts(&self, holders: &[Variable]) -> Vec<i64> {
         let mut uses: Vec<_> = self.uses.iter().collect();
         uses.sort_unstable_by_key(|it| it.offset);
         let next_used = |end: i64| {
             uses.get(uses.partition_point(|it| it.offset < end)).map(|it| it.offset).filter(|&it| it < self.size)
         };
-        let edges = self.inlined.variables.iter().flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
+        let edges =
+            self.inlined.variables.iter().chain(holders).flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
         // The slot at 0 is used without an offset.
         let mut cuts: Vec<_> = edges.flatten().filter(|&cut| cut > 0).collect();
         cuts.sort_unstable();
@@ -168,7 +213,7 @@ impl<'a> Frame<'a> {
     /// Blanks the offsets in the `code` of the function at `start`, and returns a digest to stand for them.
     pub fn renumber(mut self, start: Address, code: &mut [u8]) -> Digest {
         let mut digest = Hasher::default();
-        let mut cuts = self.cuts();
+        let mut cuts = self.cuts(&self.exception_holders(start, code));
         // Past the frame lie the caller's arguments.
         cuts.push(self.size);
         cuts.sort_unstable();

@@ -76,6 +76,18 @@ thread_local!(static DEPTH: std::cell::Cell<u32> = const { std::cell::Cell::new(
 #[test] fn other_instances() { assert_eq!(width::<u16>() + width::<u64>(), 10) }
 #[test] fn call_between_instances() { assert_eq!(chosen(), 2) }
 
+struct Wide([u8; 24]);
+
+#[test] fn only_in_a_library_function() { assert_eq!(std::alloc::Layout::array::<Wide>(black_box(1)).unwrap().size(), 24) }
+
+type Pair = [fn() -> usize; 2];
+const PAIRS: [Pair; 3] = [[width::<u8>, width::<u16>], [width::<u16>, width::<u8>], [width::<u8>, width::<u32>]];
+#[inline(never)] fn pair<const N: usize>() -> &'static Pair { const { &PAIRS[N] } }
+#[inline(never)] fn sum_of(pairs: &[Pair; 3]) -> usize { pairs.iter().flatten().map(|it| it()).sum() }
+
+#[test] fn each_table_of_functions() { assert_eq!(pair::<0>()[0]() + pair::<1>()[0](), 3) }
+#[test] fn all_tables_of_functions() { assert_eq!(sum_of(black_box(&PAIRS)), 11) }
+
 #[used] #[link_section = "plugins"] static ONE: u32 = 41;
 #[used] #[link_section = "plugins"] static TWO: u32 = 42;
 extern "C" { static __start_plugins: u32; }
