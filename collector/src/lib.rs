@@ -10,6 +10,7 @@ mod fixtures;
 mod foreground;
 mod functions;
 mod inputs;
+mod lent;
 mod modules;
 mod observer;
 mod output;

@@ -145,11 +145,17 @@ fn table(module: &Module, uses: Vec<&mut RoaringBitmap>) -> ModuleTable {
         .map(|it| (it.table.methods().unwrap_or_default(), it.table.labels_once()))
         .unwrap_or_default();
     let mut reach = vec![(0u32, 0u64); all.len()];
-    for (number, methods) in uses.iter().enumerate() {
-        let mark = Hasher::default().number(number as u64).finish().0;
-        methods.iter().for_each(|method| {
-            reach[method as usize] = (reach[method as usize].0 + 1, reach[method as usize].1.wrapping_add(mark))
-        });
+    // For each method, how many reach it and a digest of who. Neighbouring tests differ little, so only changes count.
+    let none = RoaringBitmap::new();
+    let each = || uses.iter().map(|it| &**it);
+    for ((before, now), number) in [&none].into_iter().chain(each()).zip(each().chain([&none])).zip(0u32..) {
+        let mark = Hasher::default().number(number.into()).finish().0;
+        for (methods, step) in [(now - before, number.wrapping_neg()), (before - now, number)] {
+            methods.iter().for_each(|method| {
+                let (count, who) = &mut reach[method as usize];
+                (*count, *who) = (count.wrapping_add(step), who.wrapping_add(mark));
+            });
+        }
     }
     let mut order: Vec<_> = (0..all.len()).filter(|&method| reach[method].0 > 0).collect();
     order.sort_unstable_by_key(|&method| {
@@ -161,13 +167,10 @@ fn table(module: &Module, uses: Vec<&mut RoaringBitmap>) -> ModuleTable {
         block_led_by[block[0]] = start..start + block.len() as u32;
         start += block.len() as u32;
     }
+    let leaders: RoaringBitmap = (0..all.len() as u32).filter(|&it| !block_led_by[it as usize].is_empty()).collect();
     for methods in uses {
-        let mut blocks = Vec::new();
-        methods
-            .iter()
-            .map(|method| &block_led_by[method as usize])
-            .filter(|block| !block.is_empty())
-            .for_each(|block| blocks.push(block.clone()));
+        *methods &= &leaders;
+        let mut blocks: Vec<_> = methods.iter().map(|method| block_led_by[method as usize].clone()).collect();
         blocks.sort_unstable_by_key(|block| block.start);
         methods.clear();
         for run in blocks.chunk_by(|a, b| a.end == b.start) {

@@ -320,16 +320,16 @@ impl<'a> Run<'a> {
         claims: &mut Vec<Claim>,
     ) -> io::Result<(Attempt, Vec<(String, Digest)>)> {
         let test = self.jobs[index].test;
-        let (temporary, outputs) = (self.folder.join(format!("{index:x}")), self.folder.join(format!("{index:x}.out")));
+        let (temporary, outputs) = (worker.folders.lend(&self.folder)?, worker.folders.lend(&self.folder)?);
         let mut command = test.launch();
-        command.env("TESTIMPACT_OUTPUT_DIR", &outputs);
+        command.env("TESTIMPACT_OUTPUT_DIR", &outputs.path);
         // A fixture and its tests meet in the usual folder, and a test's own choice of folder stands.
         let properties = &test.suite.properties;
         let has_own = test.suite.environment.get(std::ffi::OsStr::new("TMPDIR")) != std::env::var_os("TMPDIR").as_ref();
         if private && !has_own && !properties.has_fixtures() && properties.after.is_empty() {
-            command.env("TMPDIR", &temporary);
+            command.env("TMPDIR", &temporary.path);
         }
-        [&temporary, &outputs].into_iter().try_for_each(std::fs::create_dir_all)?;
+
         let attempt = worker.run(&command, session, &self.limits(test), &mut |notice| match notice {
             Notice::Slow(elapsed) => (self.progress)(Progress::Slow(test, elapsed)),
             Notice::Claimed(claim) => {
@@ -343,12 +343,13 @@ impl<'a> Run<'a> {
                 }
             }
         })?;
-        let kept = if std::fs::remove_dir(&outputs).is_ok() { Vec::new() } else { self.keep_outputs(&outputs)? };
-        if std::fs::remove_dir(&temporary).is_err() && !attempt.left_daemon {
-            // Whatever cannot go now goes with the run's whole folder.
-            _ = std::fs::remove_dir_all(&temporary);
+        if attempt.left_daemon {
+            return Ok((attempt, self.keep_outputs(&outputs.path)?));
         }
-        Ok((attempt, kept))
+        // Whatever cannot go now goes with the run's whole folder.
+        _ = worker.folders.take_back(temporary).map(std::fs::remove_dir_all);
+        let kept = worker.folders.take_back(outputs).map(|used| self.keep_outputs(&used)).transpose()?;
+        Ok((attempt, kept.unwrap_or_default()))
     }
 
     fn keep_outputs(&self, folder: &Path) -> io::Result<Vec<(String, Digest)>> {

@@ -2,6 +2,7 @@
 
 use crate::cancel::Cancel;
 use crate::foreground::wait_for;
+use crate::lent::Unused;
 use crate::observer::explain_refusal;
 use crate::output::Captured;
 use crate::session::Session;
@@ -55,11 +56,19 @@ pub struct Worker<'a> {
     filtered: Option<(Spawner, Listener)>,
     unfiltered: Option<Spawner>,
     buffer: Vec<u8>,
+    pub folders: Unused,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(keeper: &'a Keeper, cancel: &'a Cancel) -> Worker<'a> {
-        Worker { keeper, cancel, filtered: None, unfiltered: None, buffer: vec![0; 1 << 16] }
+        Worker {
+            keeper,
+            cancel,
+            filtered: None,
+            unfiltered: None,
+            buffer: vec![0; 1 << 16],
+            folders: Unused::default(),
+        }
     }
 
     /// Gets ready to observe, or says why the kernel will not let us.

@@ -26,6 +26,7 @@ pub struct Name {
     standard: bool,
     panics: bool,
     formats: bool,
+    searches: bool,
     meanings: u16,
 }
 
@@ -83,13 +84,15 @@ impl Name {
             standard: false,
             panics: false,
             formats: false,
+            searches: false,
             meanings: 0,
         };
         let text = &name.text;
         let standard =
             name.is_from(|it| STANDARD.contains(&it)) || text == "rust_eh_personality" || text.starts_with("__rust_");
         let formats = standard && (text.contains("fmt") || text.ends_with("print"));
-        Name { standard, panics: standard && is_a_panic(text), formats, meanings: meanings(text, standard), ..name }
+        let (panics, searches) = (standard && is_a_panic(text), standard && is_any_or_all(text));
+        Name { standard, panics, formats, searches, meanings: meanings(text, standard), ..name }
     }
 
     pub fn is_rust(&self) -> bool {
@@ -131,9 +134,7 @@ impl Name {
 
     /// Whether its one constant is the byte of a `ControlFlow<()>`. The user's closure is called further down.
     pub fn compares_with_own_flag(&self) -> bool {
-        let method = self.text.split("::<").next().filter(|_| self.standard);
-        let path = method.and_then(|it| it.strip_suffix("::any").or(it.strip_suffix("::all")));
-        path.is_some_and(|it| it.trim_end_matches('>').ends_with("iter::traits::iterator::Iterator"))
+        self.searches
     }
 
     /// Whether it is part of the start-up code that the C compiler links into everything.
@@ -195,6 +196,13 @@ fn is_a_panic(standard: &str) -> bool {
         || last.ends_with("_fail")
         || last.ends_with("_failed")
         || last == "begin_panic"
+}
+
+fn is_any_or_all(standard: &str) -> bool {
+    // With v0 symbols, the closure's type comes last.
+    let path = if standard.ends_with('>') { standard.split("::<").next().unwrap_or_default() } else { standard };
+    let owner = path.strip_suffix("::any").or(path.strip_suffix("::all"));
+    owner.is_some_and(|it| it.trim_end_matches('>').ends_with("iter::traits::iterator::Iterator"))
 }
 
 /// The crates that a v0 symbol names, each as `Cs`, a hash, `_`, a length and the name. Other text can look like one.

@@ -1,10 +1,10 @@
 //! Memory that we share with observed processes. It is in no folder, and outlives their being killed.
 
-use memmap2::MmapRaw;
+use memmap2::{MmapMut, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use testimpact_schemas::probe::ProbeLayout;
@@ -16,6 +16,29 @@ fn memory_file(name: &str, length: u64) -> io::Result<File> {
     Ok(file)
 }
 
+/// Backs the first `length` bytes of an empty file with huge pages, as far as they fill those. A process maps and unmaps
+/// them in batches, as it does a program's own file.
+fn use_huge_pages(file: &File, length: u64) -> io::Result<()> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let length = length as usize / HUGE_PAGE * HUGE_PAGE;
+    if length == 0 {
+        return Ok(());
+    }
+    // The kernel only gathers pages where there is one already, and only at an aligned address.
+    (0..length as u64).step_by(HUGE_PAGE).try_for_each(|offset| file.write_all_at(&[0], offset))?;
+    let room = MmapMut::map_anon(length + HUGE_PAGE)?;
+    let start = room.as_ptr().cast_mut().map_addr(|it| it.next_multiple_of(HUGE_PAGE)).cast();
+    // SAFETY: the new mapping lies within `room`, which nothing reads, and goes with it. The advice changes no content.
+    unsafe {
+        if libc::mmap(start, length, libc::PROT_READ, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0) != start
+            || libc::madvise(start, length, libc::MADV_COLLAPSE) != 0
+        {
+            return Err(io::Error::last_os_error());
+        }
+    }
+    Ok(())
+}
+
 /// A module's probed code and stubs.
 pub struct SharedCode {
     file: File,
@@ -25,6 +48,8 @@ pub struct SharedCode {
 impl SharedCode {
     pub fn new(layout: ProbeLayout, text: &[u8], stubs: &[u8]) -> io::Result<SharedCode> {
         let file = memory_file("testimpact-code", layout.text.length + layout.stubs.length)?;
+        // Kernels before 6.1 refuse, and are only slower.
+        _ = use_huge_pages(&file, layout.text.length + stubs.len() as u64);
         file.write_all_at(text, 0)?;
         file.write_all_at(stubs, layout.text.length)?;
         Ok(SharedCode { file, layout })

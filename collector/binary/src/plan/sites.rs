@@ -93,33 +93,29 @@ impl Sites {
     }
 
     pub fn reached(&self, map: &[u8]) -> RoaringBitmap {
-        // A bit for each function, so that both passes go through memory in order.
-        let mut seen = vec![0u64; self.methods.len().div_ceil(64)];
-        for (word, counters) in seen.iter_mut().zip(map.as_chunks::<{ 64 * COUNTER }>().0) {
-            let has_counted =
-                counters.as_chunks::<COUNTER>().0.iter().map(|counter| u64::from(*counter != [0; COUNTER]));
-            *word = has_counted.zip(0..).fold(0, |word, (bit, place)| word | bit << place);
+        let mut ran = vec![0u64; self.methods.len().div_ceil(64)];
+        for (word, counters) in ran.iter_mut().zip(map.as_chunks::<{ 64 * COUNTER }>().0) {
+            let counters = counters.as_chunks::<COUNTER>().0.iter().zip(0..);
+            *word = counters.fold(0, |word, (counter, place)| word | u64::from(*counter != [0; COUNTER]) << place);
         }
-        let mut pending = self.always.clone();
-        let mut methods = vec![0u8; self.methods.len() / 8 + 1];
+        self.always.iter().for_each(|&function| ran[function as usize / 64] |= 1 << (function % 64));
+        let (mut methods, mut done) = (vec![0u8; self.methods.len() / 8 + 1], vec![0u64; ran.len()]);
         let mut count = |method: u32| methods[method as usize / 8] |= 1 << (method % 8);
         count(REST);
-        for (mut word, first) in seen.iter().copied().zip((0..).step_by(64)) {
-            while word != 0 {
-                let function = first + word.trailing_zeros();
-                word &= word - 1;
-                // The map is the test's to scribble on.
-                if let Some(&method) = self.methods.get(function as usize) {
+        // Sweeps go through memory in order, and most of what a function implies comes after it.
+        while ran != done {
+            for word in 0..ran.len() {
+                while let new @ 1.. = ran[word] & !done[word] {
+                    done[word] |= 1 << new.trailing_zeros();
+                    let function = word as u32 * 64 + new.trailing_zeros();
+                    // The map is the test's to scribble on.
+                    let Some(&method) = self.methods.get(function as usize) else { continue };
                     count(method);
-                    pending.extend(self.implied.of(function));
+                    self.implied
+                        .of(function)
+                        .iter()
+                        .for_each(|&effect| ran[effect as usize / 64] |= 1 << (effect % 64));
                 }
-            }
-        }
-        while let Some(function) = pending.pop() {
-            let (word, bit) = (&mut seen[function as usize / 64], 1 << (function % 64));
-            if std::mem::replace(word, *word | bit) & bit == 0 {
-                count(self.methods[function as usize]);
-                pending.extend(self.implied.of(function));
             }
         }
         RoaringBitmap::from_lsb0_bytes(0, &methods)
