@@ -208,7 +208,10 @@ fn probe_sites(elf: &Elf, sites: &[Address], trampolines: Trampolines) -> Option
             retiring.relative(&[0x66, 0xc7, 0x05], counter, &[0x00, 0x80]); // mov word [counter], 0x8000
             retiring.jump(stubs.here());
         } else {
-            stubs.relative(&[0x66, 0xc7, 0x05], counter, &[0x01, 0x00]); // mov word [counter], 1
+            // Threads that all wrote at each call would fight over the counter's cache line.
+            stubs.relative(&[0x80, 0x3d], counter, &[0x00]); // cmp byte [counter], 0
+            stubs.bytes.extend([0x75, 0x07]); // jne past the next
+            stubs.relative(&[0xc6, 0x05], counter, &[0x01]); // mov byte [counter], 1
         }
         stubs.displaced(elf.bytes_at(entry), entry)?;
         patch_entry(&mut text, &layout, entry, stub)?;
