@@ -4,7 +4,7 @@ use crate::debug::Sources;
 use crate::elf::{Elf, Pointee, Role, Symbol};
 use crate::inlined::Inlined;
 use crate::meanings::Meaning;
-use crate::names::{Name, Scheme};
+use crate::names::{KnownNames, Name, Scheme};
 use crate::ranks::Ranks;
 use crate::unwind::{self, Handlers};
 use crate::x86::scan::{Reference, Scan, Style, scan};
@@ -83,8 +83,8 @@ impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
 impl<'a> Code<'a> {
     pub fn read(elf: &Elf<'a>, Outline { pieces, mut handlers }: Outline<'a>, sources: &Sources) -> Code<'a> {
         let (unlisted, has_no_dwarf) = (Inlined::default(), sources.functions.is_empty());
-        let decode = |(symbol, room): (Symbol<'a>, u64)| {
-            let name = Name::new(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name });
+        let decode = |names: &mut KnownNames<'a>, (symbol, room): (Symbol<'a>, u64)| {
+            let name = names.get(if symbol.name.is_empty() { b"(code without a symbol)" } else { symbol.name });
             let may_have_inlined = has_no_dwarf && name.is_rust() && handlers.contains_key(&symbol.start);
             let inlined = sources.inlined.get(&symbol.start).or(may_have_inlined.then_some(&unlisted));
             Function {
@@ -98,7 +98,7 @@ impl<'a> Code<'a> {
                 only_registers: false,
             }
         };
-        let mut functions: Vec<_> = pieces.into_par_iter().map(decode).collect();
+        let mut functions: Vec<_> = pieces.into_par_iter().map_init(KnownNames::default, decode).collect();
         for function in &mut functions {
             function.handlers = handlers.remove(&function.symbol.start);
         }

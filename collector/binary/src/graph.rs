@@ -18,11 +18,13 @@ pub struct Edge {
     pub to: NodeIndex,
     /// The least that a test has to see for the edge to count in a digest. `None` if it never does.
     pub positions: Option<Positions>,
+    /// It is a call that each run of its function makes.
+    pub is_sure_call: bool,
 }
 
 impl Edge {
     pub fn to(to: NodeIndex) -> Edge {
-        Edge { to, positions: Some(Positions::Plain) }
+        Edge { to, positions: Some(Positions::Plain), is_sure_call: false }
     }
 
     fn counts_at(&self, positions: Positions) -> bool {

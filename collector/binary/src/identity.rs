@@ -31,14 +31,20 @@ impl Methods {
         let names = first_names(code, links, sources);
         let sharers = sharers(&names);
         name_tokens(&names, &sharers, links);
-        let (names, links) = (settle_shared_names(&names, &sharers, links), &*links);
-        let levels: Vec<_> =
-            Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
-        let of_node = |node: usize| [0, 1, 2].map(|level| levels[level][node]);
-
-        let id_of = |index: usize| MethodId(names[index].unwrap_or(levels[0][index]).0.max(1));
-        let mut order: Vec<_> = (0..names.len()).map(|index| (id_of(index), of_node(index), index)).collect();
-        order.sort_unstable();
+        let links = &*links;
+        let digest = || {
+            let names = settle_shared_names(&names, &sharers, links);
+            let levels: Vec<_> =
+                Positions::EACH.par_iter().map(|&positions| digests(&links.nodes, &names, positions)).collect();
+            let id_of = |index: usize| MethodId(names[index].unwrap_or(levels[0][index]).0.max(1));
+            let of_node = |node: usize| [0, 1, 2].map(|level| levels[level][node]);
+            let mut order: Vec<_> = (0..names.len()).map(|index| (id_of(index), of_node(index), index)).collect();
+            order.par_sort_unstable();
+            (levels, order)
+        };
+        // In the order of the functions, which is kind to the cache.
+        let label_each = || code.functions.par_iter().map(|it| label(elf, code, sources, it)).collect::<Vec<_>>();
+        let ((levels, order), mut own_labels) = rayon::join(digest, label_each);
 
         let rest = [0, 1, 2].map(|level| {
             let strays = Digest::unordered(links.strays.iter().map(|stray| levels[level][stray.get()]));
@@ -46,8 +52,6 @@ impl Methods {
         });
         let mut methods = vec![Method { id: MethodId::REST, digests: rest }];
         let rest = Label { name: "(start-up data and data that no method refers to)".into(), ..Label::default() };
-        // In the order of the functions, which is kind to the cache.
-        let mut own_labels: Vec<_> = code.functions.par_iter().map(|it| label(elf, code, sources, it)).collect();
         let (mut labels, mut of_function) = (vec![rest], vec![0; names.len()]);
         for copies in order.chunk_by(|a, b| a.0 == b.0) {
             let distinct = |level: usize| {

@@ -2,6 +2,7 @@
 
 use crate::meanings::{Meaning, meanings};
 use memchr::memmem::Finder;
+use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -49,6 +50,23 @@ const VENDORED: [&str; 14] = [
     "rustc_demangle",
     "std_detect",
 ];
+
+/// The names read so far. A generic function's instances differ only in the hash that ends their legacy symbols.
+#[derive(Default)]
+pub struct KnownNames<'a>(FxHashMap<&'a [u8], Name>);
+
+impl<'a> KnownNames<'a> {
+    pub fn get(&mut self, symbol: &'a [u8]) -> Name {
+        let is_hash =
+            |end: &[u8; 20]| end.starts_with(b"17h") && end[3..19].iter().all(u8::is_ascii_hexdigit) && end[19] == b'E';
+        match symbol.split_last_chunk().filter(|(_, end)| is_hash(end)) {
+            Some((stem, _)) if stem.starts_with(b"_ZN") => {
+                self.0.entry(stem).or_insert_with(|| Name::new(symbol)).clone()
+            }
+            _ => Name::new(symbol),
+        }
+    }
+}
 
 impl Name {
     pub fn new(symbol: &[u8]) -> Name {

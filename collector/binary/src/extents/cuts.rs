@@ -7,9 +7,43 @@ use crate::names::Name;
 use crate::ranks::Ranks;
 use crate::type_ids::{self, TYPE_ID};
 use crate::x86::scan::{Reference, Usage};
+use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
+
+#[derive(Default)]
+struct Found {
+    cuts: Vec<(Address, Cut)>,
+    /// Those whose length we were told.
+    texts: Vec<Range<Address>>,
+}
+
+fn cut_out(range: Range<Address>) -> [(Address, Cut); 2] {
+    [(range.start, Cut::Hard), (range.end, Cut::Hard)]
+}
+
+/// How code uses an address among the constants.
+struct ConstantUse {
+    target: Address,
+    usage: Usage,
+    origin: Origin,
+}
+
+impl ConstantUse {
+    fn loaded(&self) -> Option<Range<Address>> {
+        if let Usage::Access(size) = self.usage { Some(self.target..self.target + size.into()) } else { None }
+    }
+}
+
+fn uses_of_constants(elf: &Elf, code: &Code) -> Vec<ConstantUse> {
+    let is_constant = |it: &&Reference| it.usage != Usage::Branch && elf.role_at(it.target) == Some(Role::Constants);
+    let uses = code.functions.par_iter().flat_map_iter(|function| {
+        let references = function.scan.references.iter().filter(is_constant);
+        references.map(|it| ConstantUse { target: it.target, usage: it.usage, origin: function.origin })
+    });
+    uses.collect()
+}
 
 impl<'a> Extents<'a> {
     pub fn find(elf: &'a Elf<'a>, code: &Code) -> Extents<'a> {
@@ -22,43 +56,34 @@ impl<'a> Extents<'a> {
             type_ids: type_ids::find(elf, code),
             twin_tables: Vec::new(),
         };
-        // Texts whose length we were told.
-        let mut texts = Vec::new();
-        for section in &elf.sections {
-            extents.cut_out(section.range.clone());
-        }
-        for object in &elf.objects {
-            extents.cut_out(object.start..object.end());
-        }
-        for (_, function) in code.iter() {
+        let edges =
+            elf.sections.iter().map(|it| it.range.clone()).chain(elf.objects.iter().map(|it| it.start..it.end()));
+        let by_code = code.functions.par_iter().fold(Found::default, |mut found, function| {
             let registration = function.registration.iter().flat_map(|scan| &scan.references);
             for reference in function.scan.references.iter().chain(registration) {
-                let certain = reference.usage == Usage::Pointer && function.origin != Origin::Folded;
-                if matches!(reference.usage, Usage::Pointer | Usage::Guess) {
-                    extents.cut_at(
-                        reference.target,
-                        reference.length,
-                        certain,
-                        !function.name.is_rust() && reference.stride.is_none(),
-                    );
-                    texts.extend(extents.rust_text(code, function, reference));
-                    let is_operand = reference.is_compared && certain && extents.is_unnamed_data(reference.target);
-                    extents.cuts.extend(is_operand.then_some((reference.target, Cut::Firm)));
-                }
+                extents.follow_reference(&mut found, code, function, reference);
             }
-        }
-        for &(slot, pointee) in &elf.pointers {
+            found
+        });
+        let by_data = elf.pointers.par_iter().fold(Found::default, |mut found, &(slot, pointee)| {
             if let Pointee::Local(target) | Pointee::Guessed(target) = pointee {
                 let length = Use::stored(elf, slot).length;
-                extents.cut_at(target, length, matches!(pointee, Pointee::Local(_)), false);
-                texts.extend(length.and_then(|length| extents.unnamed_text(target, length)));
+                extents.cut_at(&mut found, target, length, matches!(pointee, Pointee::Local(_)), false);
+                found.texts.extend(length.and_then(|length| extents.unnamed_text(target, length)));
             }
-        }
-        extents.cuts.extend(extents.type_ids.iter().flat_map(|&it| [(it, Cut::Hard), (it + TYPE_ID, Cut::Hard)]));
+            found
+        });
+        let (cuts, texts): (Vec<_>, Vec<_>) = by_code.chain(by_data).map(|it| (it.cuts, it.texts)).unzip();
+        let texts = texts.concat();
+        extents.cuts = cuts.concat();
+        extents.cuts.extend(edges.flat_map(cut_out));
+        extents.cuts.extend(extents.type_ids.iter().flat_map(|&it| cut_out(it..it + TYPE_ID)));
         extents.settle();
         extents.find_offset_tables(code);
-        extents.find_pools(code, &texts);
-        extents.end_texts(code, &texts);
+        let constants = uses_of_constants(elf, code);
+        let (pools, ends) =
+            rayon::join(|| extents.pools(&constants, &texts), || extents.ends_of_texts(&constants, &texts));
+        extents.cuts.extend(pools.into_iter().chain(ends));
         extents.find_test_table(code);
         extents.settle();
         extents.twin_tables = extents.twin_tables(code);
@@ -66,13 +91,19 @@ impl<'a> Extents<'a> {
     }
 
     fn settle(&mut self) {
-        self.cuts.sort_unstable_by_key(|&(address, cut)| (address, std::cmp::Reverse(cut)));
+        self.cuts.par_sort_unstable_by_key(|&(address, cut)| (address, std::cmp::Reverse(cut)));
         self.cuts.dedup_by_key(|cut| cut.0);
         self.ranks = Ranks::new(self.cuts.iter().map(|cut| cut.0));
     }
 
-    fn cut_out(&mut self, range: Range<Address>) {
-        self.cuts.extend([(range.start, Cut::Hard), (range.end, Cut::Hard)]);
+    fn follow_reference(&self, found: &mut Found, code: &Code, function: &Function, reference: &Reference) {
+        if matches!(reference.usage, Usage::Pointer | Usage::Guess) && self.is_unnamed_data(reference.target) {
+            let certain = reference.usage == Usage::Pointer && function.origin != Origin::Folded;
+            let passed = !function.name.is_rust() && reference.stride.is_none();
+            self.cut_at(found, reference.target, reference.length, certain, passed);
+            found.texts.extend(self.rust_text(code, function, reference));
+            found.cuts.extend((reference.is_compared && certain).then_some((reference.target, Cut::Firm)));
+        }
     }
 
     fn is_unnamed_data(&self, address: Address) -> bool {
@@ -80,7 +111,7 @@ impl<'a> Extents<'a> {
     }
 
     /// `passed` says that C code takes the address without indexing it, as it does a string's.
-    fn cut_at(&mut self, target: Address, length: Option<u64>, certain: bool, passed: bool) {
+    fn cut_at(&self, found: &mut Found, target: Address, length: Option<u64>, certain: bool, passed: bool) {
         if !self.is_unnamed_data(target) {
             return;
         }
@@ -93,16 +124,16 @@ impl<'a> Extents<'a> {
         };
         if certain && self.location_file(target).is_some() {
             // An array of the user's own could hold such things too, so only what a literal pointer names is cut out.
-            self.cut_out(target..target + LOCATION);
+            found.cuts.extend(cut_out(target..target + LOCATION));
         } else if length.is_some_and(|length| self.text(target, length).is_some())
             || starts_c_string()
             || self.is_vtable(&(target..target + 32))
         {
-            self.cuts.push((target, Cut::Firm));
+            found.cuts.push((target, Cut::Firm));
         } else if certain || self.location_file(target).is_some() {
-            self.cuts.push((target, Cut::Plain));
+            found.cuts.push((target, Cut::Plain));
         } else {
-            self.cuts.push((target, Cut::Soft));
+            found.cuts.push((target, Cut::Soft));
         }
     }
 
@@ -131,29 +162,30 @@ impl<'a> Extents<'a> {
 
     /// Constants that are only ever loaded make no cuts, and so would count as part of what lies before them. But what
     /// is used just past the end of a text is something else.
-    fn end_texts(&mut self, code: &Code, texts: &[Range<Address>]) {
-        let references = code.functions.iter().flat_map(|function| &function.scan.references);
-        let loaded = references.filter(|it| matches!(it.usage, Usage::Access(_))).map(|it| it.target);
+    fn ends_of_texts(&self, constants: &[ConstantUse], texts: &[Range<Address>]) -> Vec<(Address, Cut)> {
         let weak = self.cuts.iter().filter(|cut| cut.1 < Cut::Firm).map(|cut| cut.0);
-        let mut used: Vec<_> = loaded.filter(|&it| self.elf.role_at(it) == Some(Role::Constants)).chain(weak).collect();
+        let mut used: Vec<_> =
+            constants.iter().filter_map(ConstantUse::loaded).map(|it| it.start).chain(weak).collect();
+        let mut cuts = Vec::new();
         used.sort_unstable();
         // Few numbers read as five letters, so these are strings whose length we did not see.
-        for &[(start, cut), (end, _)] in self.cuts.clone().array_windows() {
+        for &[(start, cut), (end, _)] in self.cuts.array_windows() {
             let mut bytes =
                 self.elf.bytes_at(start).iter().take((end - start).min(64) as usize).filter(|&&byte| byte != 0);
             let starts_with_text = || self.text(start, 5).is_some() && end - start >= 5;
             if cut == Cut::Plain && starts_with_text() && bytes.all(|byte| matches!(byte, b' '..=b'~' | b'\n')) {
-                self.cuts.push((start, Cut::Firm));
+                cuts.push((start, Cut::Firm));
             }
         }
         for text in texts {
-            self.cuts.push((text.start, Cut::Firm));
+            cuts.push((text.start, Cut::Firm));
             let Some(&next) = used.get(used.partition_point(|&it| it < text.end)) else { continue };
             let filler = self.elf.bytes_at(text.end).get(..(next - text.end) as usize).filter(|it| it.len() < 64);
             if filler.is_some_and(|filler| filler.iter().all(|&byte| byte == 0)) && self.is_unnamed_data(next) {
-                self.cuts.push((next, Cut::Firm));
+                cuts.push((next, Cut::Firm));
             }
         }
+        cuts
     }
 
     /// Each instance of a generic function can have a table of functions of its own, as `anyhow`'s errors do. Two that lie
@@ -161,20 +193,25 @@ impl<'a> Extents<'a> {
     fn twin_tables(&self, code: &Code) -> Vec<Address> {
         let is_function =
             |slot| self.elf.local_pointer_at(slot).is_some_and(|it| self.elf.role_at(it) == Some(Role::Code));
+        let is_table = |it: &&Reference| {
+            it.usage == Usage::Pointer
+                && it.length.is_none()
+                && is_function(it.target)
+                && self.is_unnamed_data(it.target)
+        };
+        let literal = code.functions.par_iter().filter(|it| it.origin == Origin::Literal);
+        let taken = literal
+            .flat_map_iter(|function| function.scan.references.iter().filter(is_table).map(move |it| (function, it)));
         let mut twins = FxHashMap::<_, Vec<_>>::default();
-        for function in code.functions.iter().filter(|it| it.origin == Origin::Literal) {
-            let pointers =
-                function.scan.references.iter().filter(|it| it.usage == Usage::Pointer && it.length.is_none());
-            for reference in pointers.filter(|it| is_function(it.target) && self.is_unnamed_data(it.target)) {
-                let table = self.chunk(self.chunk_at(reference.target));
-                let size = table.end - table.start;
-                if size >= 16 && (0..size).step_by(8).all(|offset| is_function(table.start + offset)) {
-                    twins.entry((&function.name.text, size)).or_default().push((
-                        table.start,
-                        function.symbol.start,
-                        reference.at,
-                    ));
-                }
+        for (function, reference) in taken.collect::<Vec<_>>() {
+            let table = self.chunk(self.chunk_at(reference.target));
+            let size = table.end - table.start;
+            if size >= 16 && (0..size).step_by(8).all(|offset| is_function(table.start + offset)) {
+                twins.entry((&function.name.text, size)).or_default().push((
+                    table.start,
+                    function.symbol.start,
+                    reference.at,
+                ));
             }
         }
         let mut found = Vec::new();
@@ -221,7 +258,7 @@ impl<'a> Extents<'a> {
                     }
                     cuts.extend(entries.iter().filter(|&&it| self.is_unnamed_data(it)).map(|&it| (it, Cut::Soft)));
                 } else if !entries.is_empty() && self.is_unnamed_data(table) {
-                    cuts.extend([(table, Cut::Hard), (table + entries.len() as u64 * 4, Cut::Hard)]);
+                    cuts.extend(cut_out(table..table + entries.len() as u64 * 4));
                 }
                 if !entries.is_empty() {
                     self.offset_tables.insert(table, entries);
@@ -233,49 +270,42 @@ impl<'a> Extents<'a> {
 
     /// Linkers merge constants of 4, 8, 16 and 32 bytes into pools. Between two that are known to have that size, with
     /// every slot in use, each slot is an object of its own. Past the outermost, other data may follow.
-    fn find_pools(&mut self, code: &Code, texts: &[Range<Address>]) {
-        let references =
-            || code.iter().flat_map(|(_, it)| it.scan.references.iter().map(|reference| (it.origin, reference)));
-        let mut used: FxHashSet<Address> =
-            references().filter(|it| it.1.usage != Usage::Branch).map(|it| it.1.target).collect();
-        used.extend(
-            self.elf
-                .pointers
-                .iter()
-                .filter_map(|it| if let Pointee::Local(target) = it.1 { Some(target) } else { None }),
-        );
-        let seeds = references().filter_map(|(origin, reference)| match reference.usage {
-            Usage::Access(size @ (4 | 8 | 16)) if origin == Origin::Precompiled => {
-                Some((u64::from(size), reference.target))
+    fn pools(&self, constants: &[ConstantUse], texts: &[Range<Address>]) -> Vec<(Address, Cut)> {
+        let is_constant =
+            |slot: Address| self.elf.role_at(slot) == Some(Role::Constants) && self.elf.object_at(slot).is_none();
+        let stored = self
+            .elf
+            .pointers
+            .iter()
+            .filter_map(|it| if let Pointee::Local(target) = it.1 { Some(target) } else { None });
+        let used = constants.iter().map(|it| it.target).chain(stored);
+        let used: FxHashSet<_> = used.filter(|it| it.0 % 4 == 0 && is_constant(*it)).collect();
+        let seeds = constants.iter().filter_map(|it| match it.usage {
+            Usage::Access(size @ (4 | 8 | 16)) if it.origin == Origin::Precompiled => {
+                Some((u64::from(size), it.target))
             }
             _ => None,
         });
         let texts = texts.iter().map(|it| (it.end - it.start, it.start)).filter(|it| matches!(it.0, 4 | 8 | 16 | 32));
         let seeds = seeds.chain(texts).chain(self.type_ids.iter().map(|&it| (TYPE_ID, it)));
-        let is_constant =
-            |slot: Address| self.elf.role_at(slot) == Some(Role::Constants) && self.elf.object_at(slot).is_none();
         let mut seeds: Vec<_> = seeds.filter(|&(size, slot)| slot.0 % size == 0 && is_constant(slot)).collect();
         seeds.sort_unstable();
         seeds.dedup();
-        let loads = references()
-            .filter_map(|(_, it)| if let Usage::Access(size) = it.usage { Some((it.target, size)) } else { None });
-        let loaded: FxHashSet<_> = loads
-            .filter(|it| is_constant(it.0))
-            .flat_map(|(at, size)| [(at, true), (at + size.into(), false)])
-            .collect();
-        let mut last = (0, Address(0));
+        let loads = constants.iter().filter_map(ConstantUse::loaded).filter(|it| is_constant(it.start));
+        let loaded: FxHashSet<_> = loads.flat_map(|it| [(it.start, true), (it.end, false)]).collect();
+        let (mut cuts, mut last) = (Vec::new(), (0, Address(0)));
         for (size, seed) in seeds {
-            let is_slot =
-                |slot: &Address| used.contains(slot) && is_constant(*slot) && self.elf.pointer_at(*slot).is_none();
+            let is_slot = |slot: &Address| used.contains(slot) && self.elf.pointer_at(*slot).is_none();
             let earlier = (0..).map(|count| seed - count * size).take_while(|it| (size, *it) >= last && is_slot(it));
             let earlier: Vec<_> = earlier.collect();
             let is_between = earlier.last().is_some_and(|&it| (size, it) == last);
             // Before the first, the pool may have ended. A larger constant there would be loaded piece by piece.
             let is_piece = |slot: Address| loaded.contains(&(slot, true)) && loaded.contains(&(slot, false));
             let slots = earlier.iter().filter(|&&slot| is_between || (earlier.len() > 1 && !is_piece(slot)));
-            self.cuts.extend(slots.map(|&slot| (slot, if is_between { Cut::Hard } else { Cut::Firm })));
+            cuts.extend(slots.map(|&slot| (slot, if is_between { Cut::Hard } else { Cut::Firm })));
             last = (size, seed);
         }
+        cuts
     }
 
     fn find_test_table(&mut self, code: &Code) {

@@ -55,7 +55,10 @@ impl Linker<'_> {
                 if let Some(length) = reference.length {
                     draft.content.number(self.neutral_length(reference.target, length));
                 }
+                let first = draft.edges.len();
                 self.add_reference(draft, function, reference);
+                let is_sure_call = reference.is_certain && reference.callee == Some(reference.target);
+                draft.edges[first..].iter_mut().for_each(|edge| edge.is_sure_call = is_sure_call);
             }
         }
     }
@@ -120,7 +123,9 @@ impl Linker<'_> {
         {
             draft.content.number(target.0);
         } else if let Some(positions) = self.as_position(function, reference) {
-            draft.edges.push(Edge { to: self.chunk_node(self.extents.chunk_at(target)), positions: Some(positions) });
+            draft
+                .edges
+                .push(Edge { positions: Some(positions), ..Edge::to(self.chunk_node(self.extents.chunk_at(target))) });
         } else {
             self.add_pointee(draft, Pointee::Local(target), usage);
             if !function.name.is_rust() && self.extents.is_far_off(reference) {

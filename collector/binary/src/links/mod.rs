@@ -134,8 +134,12 @@ impl Links {
 
 impl<'a> Linker<'a> {
     fn new(elf: &'a Elf<'a>, code: &'a Code<'a>, extents: &'a Extents<'a>, roots: &'a Roots) -> Linker<'a> {
-        let scans = || code.functions.iter().flat_map(|it| it.registration.iter().chain([&it.scan]));
-        let accessed = scans().flat_map(|scan| &scan.references).filter_map(|reference| match reference.usage {
+        let references = || {
+            code.functions
+                .par_iter()
+                .flat_map_iter(|it| it.registration.iter().chain([&it.scan]).flat_map(|scan| &scan.references))
+        };
+        let accessed = references().filter_map(|reference| match reference.usage {
             Usage::Access(size)
                 if elf.section_at(reference.target).is_some_and(|it| it.holds_data() && it.role != Role::Got) =>
             {
@@ -160,7 +164,7 @@ impl<'a> Linker<'a> {
             locations_end_in_nul: false,
             location_files: FxHashSet::default(),
         };
-        let locations = scans().flat_map(|scan| &scan.references).filter_map(|reference| {
+        let locations = references().filter_map(|reference| {
             let is_passed = reference.callee.is_some() && !matches!(reference.usage, Usage::Branch | Usage::Access(_));
             let file_end = is_passed.then(|| extents.location_file(reference.target))??;
             let callee = code.callee_name(elf, reference).filter(|callee| callee.is_standard())?;

@@ -1,10 +1,8 @@
 //! Which functions get probes. A probe's cost is mostly the cache misses of its stub, so a library's function gets none
 //! where its callers' probes say nearly as much. That can only add to a record.
 
-use super::referrers::Referrers;
 use crate::elf::Elf;
 use crate::functions::{Code, Function, FunctionIndex, Origin};
-use crate::graph::NodeIndex;
 use crate::identity::Methods;
 use crate::links::Links;
 use crate::x86::probe::{self, JUMP};
@@ -14,7 +12,7 @@ use testimpact_schemas::Root;
 use testimpact_schemas::probe::Address;
 
 /// How we learn that a function ran.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sign {
     Probe,
     /// It is a library's, and only code refers to it: code that is sure to call it, or that would change with it.
@@ -23,31 +21,22 @@ pub enum Sign {
     Referrers,
 }
 
-pub fn of_each(
-    elf: &Elf,
-    code: &Code,
-    links: &Links,
-    methods: &Methods,
-    referrers: &Referrers,
-    exported: &FxHashSet<Address>,
-) -> Vec<Sign> {
+pub fn of_each(elf: &Elf, code: &Code, links: &Links, methods: &Methods, exported: &FxHashSet<Address>) -> Vec<Sign> {
     let under_jump =
         links.side_entries.iter().filter(|&&(function, address, _)| address < code[function].symbol.start + JUMP);
     let blocked: FxHashSet<_> = under_jump.map(|it| it.0).collect();
-    let sure_callees: Vec<_> = code.functions.par_iter().map(|it| sure_callees(elf, code, it)).collect();
-    let is_literal =
-        |caller: NodeIndex| code.functions.get(caller.get()).is_some_and(|it| it.origin == Origin::Literal);
+    let known = known_callers(code, links);
     let sign = |(index, function): (usize, &Function)| {
         let index = FunctionIndex(index as u32);
-        let callers = || referrers.direct(NodeIndex(index.0));
-        let is_sure = |caller: NodeIndex| sure_callees[caller.get()].binary_search(&index).is_ok();
         if function.only_registers || blocked.contains(&index) || !can_probe(elf, function) {
             Sign::Referrers
         } else if is_plain_library_code(function, index, methods)
             && !exported.contains(&function.symbol.start)
-            && callers().next().is_some()
-            && callers().all(is_literal)
-            && (seldom_changes_alone(function) || callers().all(is_sure))
+            && match known[index.0 as usize] {
+                Callers::Sure => true,
+                Callers::Unsure => seldom_changes_alone(function),
+                Callers::None | Callers::Unknown => false,
+            }
         {
             Sign::Callers
         } else {
@@ -57,12 +46,31 @@ pub fn of_each(
     code.functions.par_iter().enumerate().map(sign).collect()
 }
 
-/// Sorted.
-fn sure_callees(elf: &Elf, code: &Code, function: &Function) -> Vec<FunctionIndex> {
-    let calls = function.scan.references.iter().filter(|it| it.is_certain && it.callee == Some(it.target));
-    let mut callees: Vec<_> = calls.filter_map(|it| code.callee(elf, it.target)).collect();
-    callees.sort_unstable();
-    callees
+/// The worst that can be said of what refers to a function.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Callers {
+    None,
+    Sure,
+    Unsure,
+    /// Data, or optimised code.
+    Unknown,
+}
+
+fn known_callers(code: &Code, links: &Links) -> Vec<Callers> {
+    let mut known = vec![Callers::None; code.functions.len()];
+    let mut surely_called_by = vec![usize::MAX; links.nodes.len()];
+    for (from, node) in links.nodes.iter().enumerate() {
+        let is_literal = code.functions.get(from).is_some_and(|it| it.origin == Origin::Literal);
+        node.edges.iter().filter(|it| it.is_sure_call).for_each(|it| surely_called_by[it.to.get()] = from);
+        for to in node.edges.iter().map(|it| it.to.get()).filter(|&to| to < code.functions.len()) {
+            known[to] = known[to].max(match is_literal {
+                true if surely_called_by[to] == from => Callers::Sure,
+                true => Callers::Unsure,
+                false => Callers::Unknown,
+            });
+        }
+    }
+    known
 }
 
 /// A panic can come between a caller and its call. So the project's own functions, whose coverage we report, and those

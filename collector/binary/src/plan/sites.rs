@@ -35,7 +35,10 @@ impl Sites {
     pub fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods, referrers: &Referrers) -> Sites {
         let exported: FxHashSet<_> = elf.dynamic.iter().filter_map(|symbol| symbol.address).collect();
         let entered_midway: FxHashSet<_> = links.side_entries.iter().filter(|it| it.2).map(|it| it.0).collect();
-        let signs = signs::of_each(elf, code, links, methods, referrers, &exported);
+        let (signs, mut order) = rayon::join(
+            || signs::of_each(elf, code, links, methods, &exported),
+            || call_order(links, code.functions.len()),
+        );
         let sign = |function: FunctionIndex| signs[function.0 as usize];
 
         let mut parents = FxHashMap::<&str, Vec<FunctionIndex>>::default();
@@ -69,8 +72,9 @@ impl Sites {
             always.extend(start_up(elf, code));
         }
 
-        let mut order = call_order(links, code.functions.len());
-        order.sort_by_key(|&function| sign(function));
+        order = [Sign::Probe, Sign::Callers, Sign::Referrers]
+            .map(|wanted| Vec::from_iter(order.iter().copied().filter(|&it| sign(it) == wanted)))
+            .concat();
         let mut places = vec![0; order.len()];
         order.iter().zip(0..).for_each(|(function, place)| places[function.0 as usize] = place);
         let place = |function: FunctionIndex| places[function.0 as usize];
