@@ -7,7 +7,7 @@ use crate::ui;
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::SystemTime;
 use testimpact_collector::{Ignored, Inputs, Modules, Tests, discover};
 use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, System, cargo};
@@ -146,9 +146,11 @@ impl Workspace {
     /// Fills the cache of analyses with each program that is finished while others are still being built.
     fn build_and_analyse_meanwhile(&self, options: &BuildOptions) -> Result<Built, HarnessError> {
         let ((linked, queue), has_ended) = (mpsc::channel(), &AtomicBool::new(false));
+        let queue = &Mutex::new(queue);
+        let next = || queue.lock().ok()?.recv().ok().filter(|_| !has_ended.load(Ordering::Relaxed));
+        let work = move || std::iter::from_fn(next).for_each(|(module, roots)| _ = self.inputs(&[module], &roots));
         std::thread::scope(move |scope| {
-            let queue = queue.into_iter().take_while(|_| !has_ended.load(Ordering::Relaxed));
-            scope.spawn(|| queue.for_each(|(module, roots)| _ = self.inputs(&[module], &roots)));
+            (0..Modules::AT_ONCE).for_each(|_| _ = scope.spawn(work));
             let built = self.project.build(options, &self.settings, &|module, roots| _ = linked.send((module, roots)));
             has_ended.store(true, Ordering::Relaxed);
             built

@@ -15,9 +15,6 @@ use testimpact_schemas::manifest::Manifest;
 use testimpact_schemas::settings::Names;
 use testimpact_schemas::{Configuration, Digest, Hasher, ModuleKey, Place, Roots};
 
-/// Each analysis is parallel too. More at once would cost memory and gain little.
-const AT_ONCE: usize = 3;
-
 /// What a command that finds nothing changed needs of a module.
 #[derive(Clone, Serialize, Deserialize)]
 struct Summary {
@@ -196,6 +193,9 @@ pub struct Modules {
 }
 
 impl Modules {
+    /// How many to analyse at once. Each analysis is partly parallel, so more would cost memory and gain little.
+    pub const AT_ONCE: usize = 3;
+
     /// Analyses those of `files` that changed, largest first.
     pub fn load(files: &[ModuleFile], roots: &Roots, cache: PathBuf, not_collected: &Names) -> Modules {
         let own =
@@ -216,7 +216,7 @@ impl Modules {
                 .for_each(|file| _ = modules.add(file.clone()))
         };
         std::thread::scope(|scope| {
-            (1..AT_ONCE.min(files.len()).min(rayon::current_num_threads())).for_each(|_| _ = scope.spawn(work));
+            (1..Modules::AT_ONCE.min(files.len())).for_each(|_| _ = scope.spawn(work));
             work();
         });
         modules
