@@ -11,12 +11,14 @@ use crate::schedule::{Needs, Next, Resource, Schedule};
 use crate::session::{Footprint, Session, SpareMaps};
 use crate::worker::{Attempt, End, Limits, Notice, Worker};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::ffi::OsStr;
 use std::io;
+use std::num::NonZeroUsize;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use testimpact_harness::Test;
+use testimpact_harness::{Framework, Test};
 use testimpact_schemas::file::{self, Durability};
 use testimpact_schemas::impact::{Evidence, Incomplete, Outcome};
 use testimpact_schemas::input::Claim;
@@ -27,6 +29,8 @@ const OUTPUT_BYTES: usize = 1 << 20;
 /// When patterns in the output decide the verdict.
 const JUDGED_OUTPUT_BYTES: usize = 1 << 28;
 pub(crate) const MOST_CLAIMS: usize = 64;
+const THREADS: &str = "RUST_TEST_THREADS";
+static PROCESSORS: LazyLock<Option<NonZeroUsize>> = LazyLock::new(|| std::thread::available_parallelism().ok());
 
 pub struct Job<'a> {
     pub test: &'a Test,
@@ -310,7 +314,8 @@ impl<'a> Run<'a> {
         failed.or(missing.map(|file| format!("not run, as its required file {} is missing", file.display())))
     }
 
-    /// Runs the job with a folder for its outputs and, if `private`, a temporary folder of its own.
+    /// Runs the job with a folder for its outputs and, if `private`, a temporary folder of its own and libtest's
+    /// count of threads.
     fn attempt(
         &self,
         index: usize,
@@ -325,11 +330,17 @@ impl<'a> Run<'a> {
         command.env("TESTIMPACT_OUTPUT_DIR", &outputs.path);
         // A fixture and its tests meet in the usual folder, and a test's own choice of folder stands.
         let properties = &test.suite.properties;
-        let has_own = test.suite.environment.get(std::ffi::OsStr::new("TMPDIR")) != std::env::var_os("TMPDIR").as_ref();
+        let has_own = test.suite.environment.get(OsStr::new("TMPDIR")) != std::env::var_os("TMPDIR").as_ref();
         if private && !has_own && !properties.has_fixtures() && properties.after.is_empty() {
             command.env("TMPDIR", &temporary.path);
         }
-
+        // Otherwise libtest reads eight files to find the same number.
+        if private
+            && test.framework == Some(Framework::Libtest)
+            && !test.suite.environment.contains_key(OsStr::new(THREADS))
+        {
+            command.envs(PROCESSORS.map(|count| (THREADS, count.to_string())));
+        }
         let attempt = worker.run(&command, session, &self.limits(test), &mut |notice| match notice {
             Notice::Slow(elapsed) => (self.progress)(Progress::Slow(test, elapsed)),
             Notice::Claimed(claim) => {

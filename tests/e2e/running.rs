@@ -201,3 +201,31 @@ fn a_stripped_harness_that_mimics_libtest_is_split_into_its_cases() {
     );
     assert_eq!(project.selected(), ["one", "two"]);
 }
+
+#[test]
+fn each_test_gets_fresh_folders_whatever_the_last_did_to_its_own() {
+    let project = Project::rust(
+        r#"use std::{fs, os::unix::fs::{PermissionsExt, symlink}, path::Path};
+        fn check_then(spoil: fn(&Path) -> std::io::Result<()>) {
+            for folder in ["TMPDIR", "TESTIMPACT_OUTPUT_DIR"].map(|name| std::env::var(name).unwrap()) {
+                let found = fs::symlink_metadata(&folder).unwrap();
+                assert!(found.is_dir() && found.permissions().mode() & 0o700 == 0o700);
+                assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
+                spoil(folder.as_ref()).unwrap();
+            }
+        }
+        #[test] fn a_leaves_them() { check_then(|_| Ok(())) }
+        #[test] fn b_litters() { check_then(|it| fs::write(it.join("note"), "")) }
+        #[test] fn c_locks() { check_then(|it| fs::set_permissions(it, PermissionsExt::from_mode(0o500))) }
+        #[test] fn d_removes() { check_then(|it| fs::remove_dir(it)) }
+        #[test] fn e_links() { check_then(|it| fs::remove_dir(it).and(symlink("/nowhere", it))) }
+        #[test] fn f_comes_last() { check_then(|_| Ok(())) }"#,
+    );
+    assert!(!project.ok("run --lib -j1").says("6 passed").err.contains("failed under observation"));
+}
+
+#[test]
+fn the_users_count_of_libtest_threads_stands() {
+    let source = r#"#[test] fn sees() { assert_eq!(std::env::var("RUST_TEST_THREADS").unwrap(), "77") }"#;
+    assert!(!Project::rust(source).with("RUST_TEST_THREADS", "77").ok("run --lib").err.contains("under observation"));
+}

@@ -27,7 +27,6 @@ pub struct Name {
     standard: bool,
     panics: bool,
     formats: bool,
-    searches: bool,
     meanings: u16,
 }
 
@@ -102,15 +101,15 @@ impl Name {
             standard: false,
             panics: false,
             formats: false,
-            searches: false,
+
             meanings: 0,
         };
         let text = &name.text;
         let standard =
             name.is_from(|it| STANDARD.contains(&it)) || text == "rust_eh_personality" || text.starts_with("__rust_");
         let formats = standard && (text.contains("fmt") || text.ends_with("print"));
-        let (panics, searches) = (standard && is_a_panic(text), standard && is_any_or_all(text));
-        Name { standard, panics, formats, searches, meanings: meanings(text, standard), ..name }
+
+        Name { standard, panics: standard && is_a_panic(text), formats, meanings: meanings(text, standard), ..name }
     }
 
     pub fn is_rust(&self) -> bool {
@@ -150,9 +149,9 @@ impl Name {
             && (self.text == "core::fmt::Arguments::new" || self.text.starts_with("<core::fmt::Arguments>::new::<"))
     }
 
-    /// Whether its one constant is the byte of a `ControlFlow<()>`. The user's closure is called further down.
-    pub fn compares_with_own_flag(&self) -> bool {
-        self.searches
+    /// Whether it is `any` or `all`, and hands `callee` the one byte of a `ControlFlow<()>` to compare with.
+    pub fn passes_own_flag_to(&self, callee: &Name) -> bool {
+        callee.text.starts_with("<core::ops::control_flow::ControlFlow<") && self.standard && is_any_or_all(&self.text)
     }
 
     /// Whether it is part of the start-up code that the C compiler links into everything.

@@ -130,11 +130,9 @@ impl Framework {
             name.chars().flat_map(|c| special.contains(c).then_some('\\').into_iter().chain([c])).collect::<String>()
         };
         match self {
-            // Without a number of threads, libtest counts the processors twice over, by reading eight files.
-            Framework::Libtest => {
-                ["--exact", name, "--nocapture", "--include-ignored", "--test-threads=2"].map(String::from).into()
+            Framework::Libtest | Framework::LibtestMimic => {
+                ["--exact", name, "--nocapture", "--include-ignored"].map(String::from).into()
             }
-            Framework::LibtestMimic => ["--exact", name, "--nocapture", "--include-ignored"].map(String::from).into(),
             Framework::GoogleTest => vec![format!("--gtest_filter={name}"), "--gtest_also_run_disabled_tests".into()],
             Framework::Catch2 => vec![escaped("\\,[]~\"")],
             Framework::Doctest => vec![format!("--test-case={}", escaped("\\,")), "--case-sensitive".into()],

@@ -16,16 +16,16 @@ fn memory_file(name: &str, length: u64) -> io::Result<File> {
     Ok(file)
 }
 
-/// Backs the first `length` bytes of an empty file with huge pages, as far as they fill those. A process maps and unmaps
+/// Backs the first `length` bytes of an empty file with huge pages, to the nearest whole one. A process maps and unmaps
 /// them in batches, as it does a program's own file.
 fn use_huge_pages(file: &File, length: u64) -> io::Result<()> {
     const HUGE_PAGE: usize = 2 << 20;
-    let length = length as usize / HUGE_PAGE * HUGE_PAGE;
+    let length = (length as usize + HUGE_PAGE / 2) / HUGE_PAGE * HUGE_PAGE;
     if length == 0 {
         return Ok(());
     }
     // The kernel only gathers pages where there is one already, and only at an aligned address.
-    (0..length as u64).step_by(HUGE_PAGE).try_for_each(|offset| file.write_all_at(&[0], offset))?;
+    (HUGE_PAGE - 1..length).step_by(HUGE_PAGE).try_for_each(|last| file.write_all_at(&[0], last as u64))?;
     let room = MmapMut::map_anon(length + HUGE_PAGE)?;
     let start = room.as_ptr().cast_mut().map_addr(|it| it.next_multiple_of(HUGE_PAGE)).cast();
     // SAFETY: the new mapping lies within `room`, which nothing reads, and goes with it. The advice changes no content.

@@ -4,7 +4,9 @@
 //! the object. So each such address is a cut with a strength, and an object runs on past the cuts that are too weak to
 //! end it. When in doubt we take more: that costs a needless test, where taking less could skip a failing one.
 
+mod constants;
 mod cuts;
+mod twins;
 
 use crate::elf::{Elf, Role, THREAD_LOCALS};
 use crate::functions::{Function, FunctionIndex, Origin};
@@ -67,7 +69,8 @@ impl Use {
             formats,
             ends_at_cut: reference.is_compared
                 || callee.is_some_and(Name::only_panics)
-                || (function.origin == Origin::Literal && function.name.compares_with_own_flag()),
+                || (function.origin == Origin::Literal
+                    && callee.is_some_and(|it| function.name.passes_own_flag_to(it))),
         }
     }
 

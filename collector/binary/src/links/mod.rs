@@ -213,8 +213,11 @@ impl<'a> Linker<'a> {
 
     /// The length of a slice, as it would be in any checkout.
     fn neutral_length(&self, target: Address, length: u64) -> u64 {
+        if self.extents.text(target, length.min(1)).is_none() {
+            return length;
+        }
         // A length can be tagged, or no length at all, and then spans whatever the linker put next.
-        let own = self.elf.section_at(target).map_or(0, |_| self.extents.firm_end(target, length) - target);
+        let own = self.extents.firm_end(target, length) - target;
         let neutral = self.extents.text(target, own).map_or(own, |text| self.roots.neutralise(text).len() as u64);
         (length - own).wrapping_add(neutral)
     }

@@ -185,8 +185,8 @@ impl<'a> Frame<'a> {
         objects.map(|[start, selector]| Variable { start, end: Some(selector + 4) }).collect()
     }
 
-    /// Where objects start: at each variable or holder, and at the first slot in use past its end. Between two of those, each
-    /// slot stands alone if no address is taken.
+    /// Where objects start: at each variable or holder, and at the first slot in use past its end. Between two of those,
+    /// each slot stands alone if no address is taken.
     fn cuts(&self, holders: &[Variable]) -> Vec<i64> {
         let mut uses: Vec<_> = self.uses.iter().collect();
         uses.sort_unstable_by_key(|it| it.offset);
