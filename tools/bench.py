@@ -73,7 +73,7 @@ def time_one_test(checkout: Path, flags: list[str], test: str, rounds: int) -> N
     program, folder = cargo_suites(checkout, flags)[suite]
 
     def recorded() -> float:
-        events = map(json.loads, must([TESTIMPACT, "run", "--json", "--all", test, *flags], checkout).out.splitlines())
+        events = map(json.loads, must([TESTIMPACT, "run", "--json", "--all", test, *flags, "--", "--exact"], checkout).out.splitlines())
         return float(next(it["seconds"] for it in events if it.get("id") == test and it["event"] == "test_finished"))
     compare("the bare test", rounds, lambda: must([program, "--exact", name], folder).seconds, {f"{test}, recorded": recorded})
 
