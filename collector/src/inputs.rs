@@ -34,6 +34,8 @@ pub struct Inputs {
     pub settings: Arc<Settings>,
     /// Our own state, which is nobody's input.
     state: PathBuf,
+    /// The folders that our runs keep their tests' temporary folders in. Each has a new name, and no listing counts it.
+    scratch: Mutex<Vec<PathBuf>>,
     digests: FileDigests,
     project_files: OnceLock<BTreeMap<Place, Digest>>,
     /// Inputs that take many files to digest.
@@ -50,6 +52,7 @@ impl Inputs {
             modules,
             settings,
             state,
+            scratch: Mutex::default(),
             project_files: OnceLock::new(),
             wide: Mutex::default(),
         }
@@ -57,6 +60,10 @@ impl Inputs {
 
     pub fn roots(&self) -> &Roots {
         &self.modules.roots
+    }
+
+    pub(crate) fn add_scratch(&self, folder: &Path) {
+        crate::locked(&self.scratch).push(folder.to_owned());
     }
 
     /// Whether the settings say to overlook changes of this input.
@@ -153,7 +160,8 @@ impl Inputs {
                 digest.bytes(self.roots().neutralise(path.read_link()?.as_os_str().as_encoded_bytes()))
             }
             View::Content if metadata.is_dir() => {
-                let entries = path.read_dir()?.flatten().filter(|entry| entry.path() != self.state);
+                let ours = [&crate::locked(&self.scratch)[..], std::slice::from_ref(&self.state)].concat();
+                let entries = path.read_dir()?.flatten().filter(|entry| !ours.contains(&entry.path()));
                 let named = |entry: std::fs::DirEntry| {
                     let kind =
                         entry.file_type().map_or(3, |kind| u64::from(kind.is_dir()) + 2 * u64::from(kind.is_symlink()));

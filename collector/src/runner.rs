@@ -106,6 +106,7 @@ pub fn run<'a>(
         Ok(ready) => ready,
         Err(error) => return (Recorder::new(observer), Err(error)),
     };
+    observer.inputs.add_scratch(&folder);
     let workers = options.jobs.min(jobs.len());
     let (needs, fixtures) = needs(jobs, observer);
     let (claimants, contended, fixture_results) = Default::default();

@@ -283,3 +283,14 @@ fn a_library_that_appears_earlier_in_the_loaders_search_selects() {
         project.sh(&format!("rm {place}"));
     }
 }
+
+#[test]
+fn our_own_folder_does_not_count_for_a_test_that_searches_upwards() {
+    let project = Project::rust(
+        "#[test] fn searches() { std::env::temp_dir().ancestors().take(3).for_each(|it| _ = it.read_dir().unwrap().count()) }",
+    );
+    project.ok("run");
+    assert_eq!(project.selected(), NONE);
+    project.sh("touch ../tmp/other");
+    assert_eq!(project.selected(), ["searches"]);
+}
