@@ -101,14 +101,12 @@ impl Name {
             standard: false,
             panics: false,
             formats: false,
-
             meanings: 0,
         };
         let text = &name.text;
         let standard =
             name.is_from(|it| STANDARD.contains(&it)) || text == "rust_eh_personality" || text.starts_with("__rust_");
         let formats = standard && (text.contains("fmt") || text.ends_with("print"));
-
         Name { standard, panics: standard && is_a_panic(text), formats, meanings: meanings(text, standard), ..name }
     }
 

@@ -194,7 +194,6 @@ fn probe_sites(elf: &Elf, sites: &[Address], trampolines: Trampolines) -> Option
     let mut stubs = Assembler::new(layout.stubs.address + count * RETIRE_SIZE);
     for (index, (&entry, window)) in sites.iter().zip(windows).enumerate() {
         let (stub, counter) = (stubs.here(), layout.map.address + (index * COUNTER) as u64);
-
         let original =
             window.and_then(|at| Some((at, *text.get((at - layout.text.address) as usize..)?.first_chunk::<8>()?)));
         if let Some((window, original)) = original {

@@ -162,9 +162,11 @@ fn reaches_thread_local(elf: &Elf, instruction: &Instruction) -> bool {
 /// Scans the instructions that `keep` accepts, as if the others and their stack slots were not there.
 pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> bool) -> Scan {
     let bytes = code_of(elf, &function);
-    let kept: Vec<u64> =
-        decoder(bytes, function.start).into_iter().map(|it| it.ip()).filter(|&ip| keep(Address(ip))).collect();
-    let uses_thread_locals = decoder(bytes, function.start).into_iter().any(|it| reaches_thread_local(elf, &it));
+    let (mut kept, mut uses_thread_locals) = (Vec::new(), false);
+    for instruction in decoder(bytes, function.start) {
+        kept.extend(Some(instruction.ip()).filter(|&ip| keep(Address(ip))));
+        uses_thread_locals |= reaches_thread_local(elf, &instruction);
+    }
     let mut scanner = Scanner::new(elf, function.clone(), uses_thread_locals);
     let mut stack_slots = Vec::new();
     for &ip in &kept {
