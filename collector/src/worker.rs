@@ -149,8 +149,10 @@ impl<'a> Worker<'a> {
                 && let Some(call) = listener.receive()
             {
                 let events = if call.task == spawner.task { Vec::new() } else { call.events() };
-                session.handle(listener, &call, events);
-                session.new_claims.drain(..).for_each(|claim| notice(Notice::Claimed(claim)));
+                // Once the call has gone ahead, a rival could fail and end before we had told of the claim.
+                session.handle_then(listener, &call, events, |session| {
+                    session.new_claims.drain(..).for_each(|claim| notice(Notice::Claimed(claim)))
+                });
                 groups.extend(session.groups.drain(..).inspect(|&group| self.keeper.guard(group)));
             }
             if !printed.is_empty() {

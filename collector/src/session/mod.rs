@@ -85,6 +85,17 @@ impl<'a> Session<'a> {
 
     /// Takes note of a paused call, whose meaning is `events`, and answers it.
     pub fn handle(&mut self, listener: &Listener, call: &Notification, events: Vec<Event>) {
+        self.handle_then(listener, call, events, |_| {});
+    }
+
+    /// As [`Session::handle`], with something to do before an ordinary call goes ahead.
+    pub fn handle_then(
+        &mut self,
+        listener: &Listener,
+        call: &Notification,
+        events: Vec<Event>,
+        first: impl FnOnce(&mut Self),
+    ) {
         let task = call.task;
         if self.installing.get(&task).is_some_and(|it| it.diversion.has_returned(call))
             && let Some(Installing { diversion, module }) = self.installing.remove(&task)
@@ -123,6 +134,7 @@ impl<'a> Session<'a> {
                 Event::Unobservable(what) => self.cannot_observe(what),
             }
         }
+        first(self);
         if !diverted {
             listener.resume(call);
         }
