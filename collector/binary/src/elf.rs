@@ -382,6 +382,12 @@ impl<'a> Elf<'a> {
         self.section_at(address).and_then(|it| it.bytes.get((address - it.range.start) as usize..)).unwrap_or_default()
     }
 
+    /// Those of them that lie in `range`.
+    pub fn bytes_in(&self, range: &Range<Address>) -> &'a [u8] {
+        let bytes = self.bytes_at(range.start);
+        &bytes[..bytes.len().min((range.end - range.start) as usize)]
+    }
+
     pub fn word(&self, address: Address) -> Option<u64> {
         self.bytes_at(address).first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
     }

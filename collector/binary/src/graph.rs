@@ -32,13 +32,13 @@ impl Edge {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Node {
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Node<'a> {
     pub content: Digest,
     /// The part of its content that is a source position, for a test that reads one.
     pub position: Option<Digest>,
     /// In an order that matters.
-    pub edges: Vec<Edge>,
+    pub edges: &'a [Edge],
 }
 
 /// A digest for each node. `names` holds a digest to stand for a node wherever it is referred to, and may be shorter
@@ -66,7 +66,7 @@ const DONE: usize = usize::MAX;
 
 /// Tarjan's search for strongly connected components, with a stack of its own since chains of data can be long.
 struct Walk<'a> {
-    nodes: &'a [Node],
+    nodes: &'a [Node<'a>],
     names: &'a [Option<Digest>],
     positions: Positions,
     digests: Vec<Digest>,
@@ -157,12 +157,15 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn graph(shape: &[(u64, Vec<prop::sample::Index>)], position_of: impl Fn(usize) -> usize) -> Vec<Node> {
+    fn graph(shape: &[(u64, Vec<prop::sample::Index>)], position_of: impl Fn(usize) -> usize) -> Vec<Node<'static>> {
         let mut nodes = vec![Node::default(); shape.len()];
         for (index, (content, edges)) in shape.iter().enumerate() {
             let edge = |to: &prop::sample::Index| Edge::to(NodeIndex(position_of(to.index(shape.len())) as u32));
-            nodes[position_of(index)] =
-                Node { content: Digest(*content), position: None, edges: edges.iter().map(edge).collect() };
+            nodes[position_of(index)] = Node {
+                content: Digest(*content),
+                position: None,
+                edges: Vec::from_iter(edges.iter().map(edge)).leak(),
+            };
         }
         nodes
     }

@@ -4,12 +4,14 @@
 //! otherwise a call that moves between them would go unseen. Names only decide how few methods an edit changes.
 //! So functions that still share a name and differ go by their content instead, as data does.
 
-use crate::debug::Sources;
 use crate::elf::Elf;
-use crate::functions::{Code, Function, Origin};
+use crate::functions::{Code, Function};
 use crate::graph::{NodeIndex, digests};
 use crate::links::Links;
 use crate::names::{Scheme, without_copy_numbers};
+use crate::origins::Origin;
+use crate::outline::FunctionIndex;
+use crate::sources::Sources;
 use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use testimpact_schemas::manifest::{Label, Labels, Method, Positions};
@@ -43,7 +45,12 @@ impl Methods {
             (levels, order)
         };
         // In the order of the functions, which is kind to the cache.
-        let label_each = || code.functions.par_iter().map(|it| label(elf, code, sources, it)).collect::<Vec<_>>();
+        let label_each = || {
+            (0..names.len() as u32)
+                .into_par_iter()
+                .map(|it| label(elf, code, sources, FunctionIndex(it)))
+                .collect::<Vec<_>>()
+        };
         let ((levels, order), mut own_labels) = rayon::join(digest, label_each);
 
         let rest = [0, 1, 2].map(|level| {
@@ -62,15 +69,16 @@ impl Methods {
                 .push(Method { id: copies[0].0, digests: [0, 1, 2].map(|level| Digest::unordered(distinct(level))) });
             labels.push(std::mem::take(&mut own_labels[copies[0].2]));
         }
-        Methods { methods, labels: Labels { files: sources.files.clone(), labels }, of_function }
+        Methods { methods, labels: Labels { files: sources.files.to_vec(), labels }, of_function }
     }
 }
 
-fn label(elf: &Elf, code: &Code, sources: &Sources, function: &Function) -> Label {
+fn label(elf: &Elf, code: &Code, sources: &Sources, index: FunctionIndex) -> Label {
+    let function = &code[index];
     // The `main` that the compiler makes for tests claims the crate's first line.
-    let mut callees = function.scan.references.iter().filter_map(|it| code.callee(elf, it.target));
+    let mut callees = code.callees(elf, function);
     let is_made_up = function.name.text.ends_with("::main") && callees.any(|it| code[it].name.runs_test_table());
-    let source = sources.functions.get(&function.symbol.start).copied().filter(|_| !is_made_up).unwrap_or_default();
+    let source = Some(sources.of(index)).filter(|_| !is_made_up).unwrap_or_default();
     let name = function.name.text[..function.name.text.floor_char_boundary(NAME_LIMIT)].to_owned();
     Label { name, file: source.file, line: source.line }
 }
@@ -91,10 +99,10 @@ impl FirstName {
 }
 
 fn first_names(code: &Code, links: &Links, sources: &Sources) -> Vec<FirstName> {
-    let plain = |function: &Function| {
+    let plain = |(index, function): (usize, &Function)| {
         let (mut name, text) = (Hasher::default(), &function.name.text);
         name.number(function.name.scheme as u64);
-        match (function.name.scheme, sources.functions.get(&function.symbol.start).and_then(|it| it.arguments)) {
+        match (function.name.scheme, sources.of(FunctionIndex(index as u32)).arguments) {
             // GCC names a file's initialiser after the first thing in the file.
             _ if text.starts_with("_GLOBAL__sub_I_") => name.bytes(function.symbol.file),
             (Scheme::Legacy, Some(arguments)) => name.bytes(text).digest(arguments),
@@ -113,7 +121,7 @@ fn first_names(code: &Code, links: &Links, sources: &Sources) -> Vec<FirstName> 
         };
         (FirstName::Whole(name.finish()), Digest::of(text))
     };
-    let (names, texts): (Vec<_>, Vec<_>) = code.functions.par_iter().map(plain).unzip();
+    let (names, texts): (Vec<_>, Vec<_>) = code.functions.par_iter().enumerate().map(plain).unzip();
     // Without generic arguments, its own code and whom it calls are the next best thing.
     let outline = |index: usize| {
         let callees = links.nodes[index].edges.iter().filter_map(|edge| texts.get(edge.to.get()));

@@ -1,10 +1,12 @@
 //! From a program's bytes to its methods, their digests and probed code.
 //!
 //! [`analyse`] runs these phases, each reading only what earlier ones made:
-//! `elf` (sections, symbols, pointers), `functions` (decoded code), `extents` (where data starts and ends),
-//! `links` (a graph of code and data), `identity` (names and digests, by `graph`) and `plan` (what to probe).
+//! `elf` (sections, symbols, pointers), `outline` (functions' places and names), `sources` (DWARF), `functions` (decoded
+//! code), `extents` (where data starts and ends), `links` (a graph of code and data), `identity` (names and digests, by
+//! `graph`) and `plan` (what to probe).
 
 mod archive;
+mod arena;
 mod callsite;
 mod debug;
 mod elf;
@@ -19,10 +21,13 @@ mod links;
 mod meanings;
 mod names;
 mod objects;
+mod origins;
+mod outline;
 mod parameters;
 mod plan;
 mod ranks;
 mod registration;
+mod sources;
 mod state;
 mod type_ids;
 mod unwind;
@@ -71,36 +76,48 @@ impl Analysis {
 struct Phases<'a> {
     elf: &'a elf::Elf<'a>,
     dwarf: &'a debug::DebugInfo<'a>,
-    sources: &'a debug::Sources,
+    sources: &'a sources::Sources<'a>,
     code: &'a functions::Code<'a>,
     extents: &'a extents::Extents<'a>,
-    links: &'a links::Links,
+    links: &'a links::Links<'a>,
     methods: &'a identity::Methods,
 }
 
-/// `None` if the module has to count as one method.
-fn with_phases<T>(elf: &elf::Elf, debug: Option<&[u8]>, roots: &Roots, last: impl FnOnce(&Phases) -> T) -> Option<T> {
-    if elf.functions.is_empty() || elf.relocates_text {
-        return None;
-    }
-    let dwarf = &debug::DebugInfo::load(debug.unwrap_or(elf.bytes));
-    let (outline, sources) = rayon::join(|| functions::Outline::read(elf), || dwarf.sources(roots));
-    let mut code = functions::Code::read(elf, outline, &sources);
-    registration::split(elf, dwarf, &mut code);
-    let extents = &extents::Extents::find(elf, &code);
-    let links = &mut links::Links::build(elf, &code, extents, roots);
-    let methods = &identity::Methods::name(elf, &code, links, &sources);
-    Some(last(&Phases { elf, dwarf, sources: &sources, code: &code, extents, links, methods }))
+/// The module, and what `last` makes of the phases unless it has to count as one method.
+fn with_phases<'a, T>(
+    program: &'a [u8],
+    debug: Option<&'a [u8]>,
+    roots: &Roots,
+    last: impl FnOnce(&Phases) -> T,
+) -> Result<(elf::Elf<'a>, Option<T>), ElfError> {
+    let (arena, dwarf) = (&arena::Arena::default(), &debug::DebugInfo::load(debug.unwrap_or(program)));
+    let read_symbols = || {
+        let elf = elf::Elf::parse(program, debug)?;
+        let outline = (!elf.functions.is_empty() && !elf.relocates_text).then(|| outline::Outline::read(&elf, arena));
+        Ok::<_, ElfError>((elf, outline))
+    };
+    let (symbols, units) = rayon::join(read_symbols, || sources::Units::read(dwarf, roots));
+    let (elf, outline) = symbols?;
+    let made = outline.map(|outline| {
+        let (elf, sources) = (&elf, &sources::Sources::new(&units, &outline));
+        let mut code = functions::Code::read(elf, &outline, sources, arena);
+        registration::split(elf, dwarf, &mut code, arena);
+        let extents = &extents::Extents::find(elf, &code);
+        let links = &mut links::Links::build(elf, &code, extents, roots, arena);
+        let methods = &identity::Methods::name(elf, &code, links, sources);
+        last(&Phases { elf, dwarf, sources, code: &code, extents, links, methods })
+    });
+    Ok((elf, made))
 }
 
 /// Finds the methods of `program`. `debug` is its separate debug file, if it has one.
 pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<Analysis, ElfError> {
-    let (elf, roots) = (elf::Elf::parse(program, debug)?, &roots.embedded());
-    let analysis = with_phases(&elf, debug, roots, |Phases { elf, code, links, methods, .. }| {
+    let roots = &roots.embedded();
+    let (elf, analysis) = with_phases(program, debug, roots, |Phases { elf, code, links, methods, .. }| {
         let plan = || Packed::plain(&ProbePlan::make(elf, code, links, methods));
         let (plan, manifest) = rayon::join(plan, || Manifest::new(&methods.methods, &methods.labels));
         Analysis { plan, manifest, exports: Vec::new() }
-    });
+    })?;
     let why = if elf.relocates_text { "the loader rewrites its code" } else { "it has no symbols" };
     Ok(Analysis {
         exports: elf.mangled_exports(),
@@ -110,7 +127,7 @@ pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<An
 
 /// Finds how the methods of a server use its state. `None` if it counts as one method.
 pub fn analyse_state(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Option<StateUse> {
-    with_phases(&elf::Elf::parse(program, debug).ok()?, debug, &roots.embedded(), StateUse::find)
+    with_phases(program, debug, &roots.embedded(), StateUse::find).ok()?.1
 }
 
 /// The start of a program, up to the end of what the loader maps. Most of the rest is debug information.

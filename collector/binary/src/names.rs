@@ -1,11 +1,14 @@
 //! What a symbol's name says: its language, its stable part, and whether the standard library gives it a meaning.
 
 use crate::meanings::{Meaning, meanings};
+use crate::outline::FunctionIndex;
 use memchr::memmem::Finder;
+use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::LazyLock;
+use testimpact_schemas::{Digest, Hasher};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -27,6 +30,8 @@ pub struct Name {
     standard: bool,
     panics: bool,
     formats: bool,
+    drops: bool,
+    is_cold: bool,
     meanings: u16,
 }
 
@@ -50,20 +55,48 @@ const VENDORED: [&str; 14] = [
     "std_detect",
 ];
 
-/// The names read so far. A generic function's instances differ only in the hash that ends their legacy symbols.
-#[derive(Default)]
-pub struct KnownNames<'a>(FxHashMap<&'a [u8], Name>);
+/// The names of a module's functions. A generic function's instances differ only in the hash that ends their legacy
+/// symbols, and share one.
+pub struct Names {
+    pub distinct: Vec<Name>,
+    /// For each function, an index into `distinct`.
+    numbers: Vec<u32>,
+}
 
-impl<'a> KnownNames<'a> {
-    pub fn get(&mut self, symbol: &'a [u8]) -> Name {
+impl Names {
+    pub fn read<'a>(count: usize, symbol: impl Fn(usize) -> &'a [u8] + Sync) -> Names {
         let is_hash =
             |end: &[u8; 20]| end.starts_with(b"17h") && end[3..19].iter().all(u8::is_ascii_hexdigit) && end[19] == b'E';
-        match symbol.split_last_chunk().filter(|(_, end)| is_hash(end)) {
-            Some((stem, _)) if stem.starts_with(b"_ZN") => {
-                self.0.entry(stem).or_insert_with(|| Name::new(symbol)).clone()
+        let key = |symbol: &[u8]| match symbol.split_last_chunk() {
+            Some((stem, end)) if stem.starts_with(b"_ZN") && is_hash(end) => {
+                Hasher::default().bytes(stem).number(0).finish()
             }
-            _ => Name::new(symbol),
-        }
+            _ => Digest::of(symbol),
+        };
+        let keys: Vec<_> = (0..count).into_par_iter().map(|function| key(symbol(function))).collect();
+        let (mut known, mut firsts) = (FxHashMap::default(), Vec::new());
+        let number = |(function, key)| {
+            *known.entry(key).or_insert_with(|| {
+                firsts.push(function);
+                firsts.len() as u32 - 1
+            })
+        };
+        let numbers = keys.into_iter().enumerate().map(number).collect();
+        Names { distinct: firsts.into_par_iter().map(|function| Name::new(symbol(function))).collect(), numbers }
+    }
+
+    pub fn number(&self, function: FunctionIndex) -> usize {
+        self.numbers[function.get()] as usize
+    }
+
+    pub fn of(&self, function: FunctionIndex) -> &Name {
+        &self.distinct[self.number(function)]
+    }
+
+    pub fn passing(&self, test: impl Fn(&Name) -> bool) -> Vec<FunctionIndex> {
+        let passes: Vec<_> = self.distinct.iter().map(test).collect();
+        let numbers = if passes.contains(&true) { &self.numbers[..] } else { &[] };
+        numbers.iter().zip(0..).filter(|it| passes[*it.0 as usize]).map(|it| FunctionIndex(it.1)).collect()
     }
 }
 
@@ -95,6 +128,8 @@ impl Name {
     /// Settles what is asked of a name at every call of its function.
     fn demangled(text: String, scheme: Scheme) -> Name {
         let name = Name {
+            is_cold: text.ends_with(".cold"),
+            drops: text.contains("drop_in_place"),
             text,
             scheme,
             wholly_toolchains: false,
@@ -169,6 +204,10 @@ impl Name {
         self.meanings != 0
     }
 
+    pub fn is_drop_glue(&self) -> bool {
+        self.drops
+    }
+
     /// Whether calling it always panics.
     pub fn only_panics(&self) -> bool {
         self.panics
@@ -196,7 +235,7 @@ impl Name {
 
     /// For a part that the compiler moved out of a function, that function's name.
     pub fn cold_parent(&self) -> Option<&str> {
-        self.text.strip_suffix(".cold")
+        self.is_cold.then(|| self.text.strip_suffix(".cold"))?
     }
 }
 

@@ -4,11 +4,13 @@
 //! In unoptimised code, the line table shows which instructions came from a test macro. Those move into the digest of
 //! the test that they register, and the initialiser keeps the rest, such as the user's own globals.
 
+use crate::arena::Arena;
 use crate::debug::DebugInfo;
 use crate::elf::{Elf, Pointee, Role};
-use crate::functions::{Code, Function, FunctionIndex, through_tables};
+use crate::functions::{Code, Function};
 use crate::names::Name;
-use crate::x86::scan::{Reference, Usage, scan_part};
+use crate::outline::{FunctionIndex, through_tables};
+use crate::x86::scan::{Reference, Usage, scan, scan_part};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use testimpact_schemas::probe::Address;
@@ -19,10 +21,13 @@ const REGISTRARS: [&str; 3] =
 const MACHINERY: [&str; 9] =
     ["testing::", "Catch::", "doctest", "std::", "operator", "__cxa_", "_Unwind_", "__dso_handle", "__stack_chk_fail"];
 
-fn is_initialiser(function: &Function) -> bool {
-    ["__static_initialization_and_destruction_0", "__cxx_global_var_init"]
-        .iter()
-        .any(|it| function.name.text.starts_with(it))
+fn is_initialiser(name: &Name) -> bool {
+    ["__static_initialization_and_destruction_0", "__cxx_global_var_init"].iter().any(|it| name.text.starts_with(it))
+}
+
+/// With the calls, which a [`Function`] keeps apart and without their places.
+fn all_references(elf: &Elf, function: &Function) -> Vec<Reference> {
+    scan(elf, function.range(), None, &mut Default::default()).references.to_vec()
 }
 
 /// The name of the function, import or object that a reference leads to.
@@ -37,26 +42,26 @@ fn target_name(elf: &Elf, code: &Code, reference: &Reference) -> Option<String> 
     }
 }
 
-pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
+pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a Arena) {
     let registers = |it: &Reference| {
         target_name(elf, code, it).is_some_and(|name| REGISTRARS.iter().any(|it| name.starts_with(it)))
     };
     let initialisers: Vec<_> = code
-        .iter()
-        .filter(|it| is_initialiser(it.1) && it.1.scan.references.iter().any(registers))
-        .map(|it| it.0)
+        .named(|name| !name.is_rust() && is_initialiser(name))
+        .map(|(index, function)| (index, all_references(elf, function)))
+        .filter(|(_, references)| references.iter().any(registers))
         .collect();
     if initialisers.is_empty() {
         return;
     }
-    let tables = dwarf.unoptimised_lines(&initialisers.iter().map(|&it| code[it].range()).collect::<Vec<_>>());
+    let tables = dwarf.unoptimised_lines(&initialisers.iter().map(|it| code[it.0].range()).collect::<Vec<_>>());
     let bodies: FxHashMap<_, _> = code
         .iter()
         .filter_map(|(index, it)| Some(((it.name.text.strip_suffix("::TestBody()")?, it.symbol.file), index)))
         .collect();
     let mut moved = Vec::new();
     let mut kept = Vec::new();
-    for (&index, lines) in initialisers.iter().zip(&tables) {
+    for ((index, references), lines) in initialisers.into_iter().zip(&tables) {
         let function = &code[index];
         // Clang gives each variable an initialiser of its own, so all of it comes from one macro.
         let is_for_one = function.name.text.starts_with("__cxx");
@@ -66,7 +71,7 @@ pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
         let lines = if is_for_one { &[(function.symbol.start, (0, 0))][..] } else { lines };
         let line_at = |address: Address| lines[lines.partition_point(|it| it.0 <= address).saturating_sub(1)].1;
         let mut by_line = BTreeMap::<_, Vec<&Reference>>::new();
-        function.scan.references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().push(it));
+        references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().push(it));
         let mut macro_lines = FxHashSet::default();
         for (line, references) in by_line {
             let test = references
@@ -76,20 +81,21 @@ pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
                 .then(|| registered_test(elf, code, &bodies, function, &references));
             if let Some(test) = test.flatten() {
                 macro_lines.insert(line);
-                moved.push((test, scan_part(elf, function.range(), |address| line_at(address) == line)));
+                moved.push((test, scan_part(elf, function.range(), arena, |address| line_at(address) == line)));
             }
         }
         if !macro_lines.is_empty() {
-            let rest = scan_part(elf, function.range(), |address| !macro_lines.contains(&line_at(address)));
+            let rest = scan_part(elf, function.range(), arena, |address| !macro_lines.contains(&line_at(address)));
             kept.push((index, rest, is_for_one));
         }
     }
     for (test, scan) in moved {
-        code.functions[test.0 as usize].registration.push(scan);
+        let registration = &mut code.functions[test.get()].registration;
+        *registration = arena.keep(&[registration, &[scan][..]].concat());
     }
     for (index, rest, only_registers) in kept {
-        let function = &mut code.functions[index.0 as usize];
-        (function.scan.code, function.scan.references) = (rest.code, rest.references);
+        let function = &mut code.functions[index.get()];
+        function.reduce_to(rest);
         (function.handlers, function.only_registers) = (None, only_registers);
     }
     for function in &mut code.functions {
@@ -97,7 +103,7 @@ pub fn split(elf: &Elf, dwarf: &DebugInfo, code: &mut Code) {
         function.only_registers |=
             name.starts_with("testing::internal::TestFactoryImpl<") && !name.ends_with("::CreateTest()");
     }
-    drop_registration_calls(elf, code);
+    drop_registration_calls(elf, code, arena);
 }
 
 /// The test that one line's references register, if they do nothing else.
@@ -133,16 +139,15 @@ fn registered_test(
     tests.iter().next().copied().filter(|_| tests.len() == 1)
 }
 
-fn drop_registration_calls(elf: &Elf, code: &mut Code) {
+fn drop_registration_calls<'a>(elf: &Elf, code: &mut Code<'a>, arena: &'a Arena) {
     for index in 0..code.functions.len() {
         let function = &code.functions[index];
         if function.name.text.starts_with("_GLOBAL__sub_I_") {
             let registers = |it: &&Reference| code.at(it.target).is_some_and(|callee| code[callee].only_registers);
-            let calls: FxHashSet<_> = function.scan.references.iter().filter(registers).map(|it| it.at).collect();
+            let calls: FxHashSet<_> = all_references(elf, function).iter().filter(registers).map(|it| it.at).collect();
             if !calls.is_empty() {
-                let rest = scan_part(elf, function.range(), |address| !calls.contains(&address));
-                let scan = &mut code.functions[index].scan;
-                (scan.code, scan.references) = (rest.code, rest.references);
+                let rest = scan_part(elf, function.range(), arena, |address| !calls.contains(&address));
+                code.functions[index].reduce_to(rest);
             }
         }
     }

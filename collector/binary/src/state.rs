@@ -3,8 +3,11 @@
 
 use crate::Phases;
 use crate::elf::{Pointee, Role};
-use crate::functions::{Function, Origin, through_tables};
+use crate::functions::Function;
 use crate::names::Name;
+use crate::origins::Origin;
+use crate::outline::{FunctionIndex, through_tables};
+use crate::x86::scan::Reference;
 use roaring::RoaringBitmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use testimpact_schemas::{Digest, Root};
@@ -30,20 +33,17 @@ pub struct StateUse {
 
 impl StateUse {
     pub(crate) fn find(&Phases { elf, dwarf, sources, code, extents, links, methods }: &Phases) -> StateUse {
-        let source = |function: &Function| {
-            sources.functions.get(&function.symbol.start).and_then(|it| Some(&sources.files[it.file? as usize]))
-        };
-        let is_own = |function: &Function| match source(function) {
+        let is_own = |index: FunctionIndex, function: &Function| match sources.file(index) {
             Some(file) => file.root != Root::CargoHome && !["usr", "rustc", "rust"].iter().any(|top| file.root == Root::System && file.path().starts_with(top)),
             None => function.origin != Origin::Precompiled && !function.name.text.starts_with('_') && !function.name.may_be_precompiled(),
         } && !function.name.text.starts_with("std::");
         let changers = dwarf.functions_taking_mutable();
         let mut found = StateUse::default();
-        for (index, function) in code.iter().filter(|(_, function)| is_own(function)) {
+        for (index, function) in code.iter().filter(|&(index, function)| is_own(index, function)) {
             let method = methods.of_function[index.0 as usize];
             // An optimiser inlines the calls that we go by.
             let is_opaque =
-                source(function).is_none() || (function.name.is_rust() && function.origin == Origin::Folded);
+                sources.file(index).is_none() || (function.name.is_rust() && function.origin == Origin::Folded);
             if is_opaque || changers.contains(&function.symbol.start) {
                 found.unrestricted.insert(method);
             }
@@ -52,7 +52,7 @@ impl StateUse {
             while let Some(node) = pending.pop() {
                 for to in links.nodes[node].edges.iter().map(|edge| edge.to.get()).filter(|&to| seen.insert(to)) {
                     if let Some(callee) = code.functions.get(to) {
-                        callees.extend(is_own(callee).then_some(methods.of_function[to]));
+                        callees.extend(is_own(FunctionIndex(to as u32), callee).then_some(methods.of_function[to]));
                     } else {
                         pending.push(to);
                     }
@@ -67,17 +67,15 @@ impl StateUse {
             };
             let variables =
                 objects.map(|object| elf.objects[object].name).filter(|name| !is_stream(name)).map(Digest::of);
-            let shares = function.scan.references.iter().any(|reference| {
-                let name = match through_tables(elf, reference.target) {
-                    Pointee::Import(name, _) => Some(Name::new(name).text),
-                    _ => code.callee(elf, reference.target).map(|callee| code[callee].name.text.clone()),
-                };
-                name.is_some_and(|name| {
-                    !name.contains("FnOnce")
-                        && !name.contains("drop_in_place")
-                        && SHARING.iter().any(|sign| name.contains(sign))
-                })
-            });
+            let import = |reference: &Reference| match through_tables(elf, reference.target) {
+                Pointee::Import(name, _) => Some(Name::new(name)),
+                _ => None,
+            };
+            let is_sharing = |name: &Name| {
+                !name.text.contains("FnOnce") && !name.is_drop_glue() && SHARING.iter().any(|it| name.text.contains(it))
+            };
+            let shares = code.callees(elf, function).any(|callee| is_sharing(code.name(callee)))
+                || function.scan.references.iter().filter_map(import).any(|name| is_sharing(&name));
             for variable in variables.chain(shares.then(Digest::default)) {
                 found.variables.entry(variable).or_default().insert(method);
             }

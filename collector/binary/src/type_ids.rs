@@ -1,7 +1,7 @@
 //! The `TypeId`s of unoptimised Rust. Each is a hash that changes with its crate's version, and is mostly only compared.
 
 use crate::elf::{Elf, Role};
-use crate::functions::{Code, Function};
+use crate::functions::Code;
 use crate::meanings::Meaning;
 use crate::x86::scan::Usage;
 use testimpact_schemas::probe::Address;
@@ -10,8 +10,7 @@ pub const TYPE_ID: u64 = 16;
 
 /// Where they are, sorted.
 pub fn find(elf: &Elf, code: &Code) -> Vec<Address> {
-    let handles_them = |function: &&Function| function.name.means(Meaning::HandlesTypeIds);
-    let loaded = code.functions.iter().filter(handles_them).flat_map(|function| &function.scan.references);
+    let loaded = code.named(|name| name.means(Meaning::HandlesTypeIds)).flat_map(|it| it.1.scan.references);
     let is_hash = |half: Address| elf.word(half).is_some_and(|word| word.wrapping_add(1 << 40) >> 41 != 0);
     let mut found: Vec<_> = loaded
         .filter(|reference| matches!(reference.usage, Usage::Access(8 | 16)))
@@ -27,5 +26,5 @@ pub fn find(elf: &Elf, code: &Code) -> Vec<Address> {
 /// Whether all that can matter of them is which are equal, unless a test prints one.
 pub fn are_only_compared(elf: &Elf, code: &Code) -> bool {
     let meets_other_rust = elf.is_library || elf.imports_rust_or_loads_libraries();
-    code.is_unoptimised && !meets_other_rust && !code.functions.iter().any(|it| it.name.means(Meaning::OrdersTypeIds))
+    code.is_unoptimised && !meets_other_rust && !code.has(Meaning::OrdersTypeIds)
 }

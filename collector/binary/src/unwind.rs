@@ -1,40 +1,46 @@
 //! Exception tables, which decide what a function catches without being part of its code.
 
+use crate::arena::Arena;
 use crate::elf::Elf;
 use gimli::{BaseAddresses, CieOrFde, EhFrame, EndianSlice, LittleEndian, Pointer, Reader, UnwindSection};
 use rustc_hash::FxHashMap;
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher};
 
-#[derive(Clone, Debug, Default)]
-pub struct Handlers {
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Handlers<'a> {
     pub digest: Digest,
-    /// The personality routine and each caught type, or the slots that point to them.
-    pub targets: Vec<Pointer>,
+    /// Each caught type and the personality routine, or the slots that point to them.
+    pub targets: &'a [Pointer],
     /// The lowest offset at which the unwinder enters the function.
     pub first_landing_pad: Option<u64>,
 }
 
-/// The handlers of each function that has some, by its address.
-pub fn handlers(elf: &Elf) -> FxHashMap<Address, Handlers> {
-    let mut found = FxHashMap::default();
+/// The address and the handlers of each function that has some.
+pub fn handlers<'a>(elf: &Elf, arena: &'a Arena) -> Vec<(Address, &'a Handlers<'a>)> {
+    let (mut found, mut targets) = (Vec::new(), Vec::new());
     let Some(section) = elf.sections.iter().find(|section| section.name == b".eh_frame") else { return found };
     let frames = EhFrame::new(section.bytes, LittleEndian);
     let bases = BaseAddresses::default().set_eh_frame(section.range.start.0);
-    let mut entries = frames.entries(&bases);
+    let (mut entries, mut commons) = (frames.entries(&bases), FxHashMap::default());
     while let Ok(Some(entry)) = entries.next() {
         let CieOrFde::Fde(partial) = entry else { continue };
-        let Ok(frame) = partial.parse(EhFrame::cie_from_offset) else { continue };
+        let offset = partial.cie_offset();
+        let common = commons.entry(offset).or_insert_with(|| frames.cie_from_offset(&bases, offset).ok());
+        let Some(common) = common.as_ref().filter(|common| common.has_lsda()) else { continue };
+        let Ok(frame) = partial.parse(|_, _, _| Ok(common.clone())) else { continue };
         let Some(Pointer::Direct(table)) = frame.lsda().filter(|table| table.pointer() != 0) else { continue };
         let bytes = elf.bytes_at(Address(table));
         // A table that we cannot read counts with all that follows it.
-        let mut handlers = read_table(bytes, Address(table)).unwrap_or_else(|| Handlers {
-            digest: Digest::of(&bytes[..bytes.len().min(1 << 16)]),
-            targets: Vec::new(),
-            first_landing_pad: Some(1),
+        let handlers = read_table(bytes, Address(table), &mut targets).unwrap_or_else(|| {
+            targets.clear();
+            let digest = Digest::of(&bytes[..bytes.len().min(1 << 16)]);
+            Handlers { digest, targets: &[], first_landing_pad: Some(1) }
         });
-        handlers.targets.extend(frame.personality());
-        found.insert(Address(frame.initial_address()), handlers);
+        targets.extend(frame.personality());
+        let handlers = Handlers { targets: arena.keep(&targets), ..handlers };
+        found.push((Address(frame.initial_address()), &arena.keep(&[handlers])[0]));
+        targets.clear();
     }
     found
 }
@@ -53,7 +59,7 @@ fn encoded(reader: &mut Bytes, encoding: u8) -> Option<i64> {
 }
 
 /// Reads a language-specific data area of the Itanium C++ ABI, which Rust uses too.
-fn read_table(bytes: &[u8], address: Address) -> Option<Handlers> {
+fn read_table<'a>(bytes: &[u8], address: Address, targets: &mut Vec<Pointer>) -> Option<Handlers<'a>> {
     let omitted = gimli::DW_EH_PE_omit.0;
     let from = |offset: usize| Some(Bytes::new(bytes.get(offset..)?, LittleEndian));
     let mut reader = from(0)?;
@@ -118,11 +124,7 @@ fn read_table(bytes: &[u8], address: Address) -> Option<Handlers> {
             let base =
                 if encoding.application() == gimli::DW_EH_PE_pcrel { address + offset as u64 } else { Address(0) };
             let target = (base + value).0;
-            handlers.targets.push(if encoding.is_indirect() {
-                Pointer::Indirect(target)
-            } else {
-                Pointer::Direct(target)
-            });
+            targets.push(if encoding.is_indirect() { Pointer::Indirect(target) } else { Pointer::Direct(target) });
         }
     }
     handlers.digest = digest.finish();

@@ -2,7 +2,8 @@
 
 use super::{Cut, Extents};
 use crate::elf::{Elf, Pointee, Role};
-use crate::functions::{Code, Origin};
+use crate::functions::Code;
+use crate::origins::Origin;
 use crate::type_ids::TYPE_ID;
 use crate::x86::scan::{Reference, Usage};
 use rayon::prelude::*;

@@ -2,8 +2,9 @@
 
 use super::{Cut, Extents, LOCATION, TestTable, Use, is_printable};
 use crate::elf::{Elf, Pointee, Role};
-use crate::functions::{Code, Function, Origin};
+use crate::functions::{Code, Function};
 use crate::names::Name;
+use crate::origins::Origin;
 use crate::ranks::Ranks;
 use crate::type_ids::{self, TYPE_ID};
 use crate::x86::scan::{Reference, Usage};
@@ -37,7 +38,7 @@ impl<'a> Extents<'a> {
         let edges =
             elf.sections.iter().map(|it| it.range.clone()).chain(elf.objects.iter().map(|it| it.start..it.end()));
         let by_code = code.functions.par_iter().fold(Found::default, |mut found, function| {
-            let registration = function.registration.iter().flat_map(|scan| &scan.references);
+            let registration = function.registration.iter().flat_map(|scan| scan.references);
             for reference in function.scan.references.iter().chain(registration) {
                 extents.follow_reference(&mut found, code, function, reference);
             }
@@ -146,8 +147,7 @@ impl<'a> Extents<'a> {
                     continue;
                 }
                 let end = self.chunk(self.chunk_at(table)).end;
-                let bytes = self.elf.bytes_at(table);
-                let words = bytes[..bytes.len().min((end - table) as usize)].as_chunks().0.iter();
+                let words = self.elf.bytes_in(&(table..end)).as_chunks().0.iter();
                 let targets = words.map(|word| table + i64::from(i32::from_le_bytes(*word)) as u64);
                 let is_own = |target: &Address| {
                     // A case that cannot happen points at the function's end.
@@ -183,7 +183,7 @@ impl<'a> Extents<'a> {
         let handed_over = |reference: &&Reference| {
             reference.usage != Usage::Branch && code.callee_name(elf, reference).is_some_and(Name::runs_test_table)
         };
-        self.test_table = code.iter().filter(|it| it.1.name.text.ends_with("::main")).find_map(|(main, function)| {
+        self.test_table = code.named(|name| name.text.ends_with("::main")).find_map(|(main, function)| {
             let reference = function.scan.references.iter().find(handed_over)?;
             let slots = (0..reference.length?).map(|index| reference.target + index.wrapping_mul(8));
             let descriptors = slots.map(|slot| elf.local_pointer_at(slot)).collect::<Option<Vec<_>>>()?;

@@ -9,8 +9,10 @@ mod cuts;
 mod twins;
 
 use crate::elf::{Elf, Role, THREAD_LOCALS};
-use crate::functions::{Function, FunctionIndex, Origin};
+use crate::functions::Function;
 use crate::names::Name;
+use crate::origins::Origin;
+use crate::outline::FunctionIndex;
 use crate::ranks::Ranks;
 use crate::x86::scan::Reference;
 use rustc_hash::FxHashMap;
@@ -198,7 +200,7 @@ impl<'a> Extents<'a> {
         }
         let within = |bytes: u64, strength| self.next_cut(index, strength, Address(target.0.saturating_add(bytes)));
         let bytes = self.elf.bytes_at(target);
-        let own = &bytes[..bytes.len().min((chunk.end - target) as usize)];
+        let own = self.elf.bytes_in(&(target..chunk.end));
         let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
         let past_fields = || within(chunk.end - target + BIAS, Cut::Firm);
         let letters = || own.iter().filter(|byte| matches!(byte, b' '..=b'~')).count() as u64;

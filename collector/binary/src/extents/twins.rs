@@ -3,7 +3,8 @@
 
 use super::Extents;
 use crate::elf::Role;
-use crate::functions::{Code, Origin};
+use crate::functions::Code;
+use crate::origins::Origin;
 use crate::x86::scan::{Reference, Usage};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;

@@ -3,9 +3,11 @@
 use super::{Draft, Linker};
 use crate::elf::{Pointee, Role};
 use crate::extents::{FAR_BIAS, Use};
-use crate::functions::{Function, FunctionIndex, Origin};
-use crate::graph::Edge;
+use crate::functions::{Call, Function};
+use crate::graph::{Edge, NodeIndex};
 use crate::meanings::Meaning;
+use crate::origins::Origin;
+use crate::outline::FunctionIndex;
 use crate::type_ids::TYPE_ID;
 use crate::x86::scan::{Reference, Scan, Usage};
 use testimpact_schemas::Digest;
@@ -13,53 +15,63 @@ use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::probe::Address;
 
 impl Linker<'_> {
-    pub(super) fn function(&self, index: FunctionIndex, function: &Function) -> Draft {
-        let mut draft = Draft { owner: Some(index), ..Draft::default() };
-        for scan in [&function.scan].into_iter().chain(&function.registration) {
-            self.add_scan(&mut draft, function, scan);
-        }
+    pub(super) fn function(&self, draft: &mut Draft, index: FunctionIndex) {
+        let function = &self.code[index];
+        draft.owner = Some(index);
+        self.add_scan(draft, function, &function.scan, function.calls);
+        function.registration.iter().for_each(|scan| self.add_scan(draft, function, scan, &[]));
         if function.name.means(Meaning::PrintsTypeIds) {
             let values = self.type_ids.iter().map(|&it| Digest::of(&self.elf.bytes_at(it)[..TYPE_ID as usize]));
             draft.content.digest(Digest::unordered(values));
         }
         if let Some(handlers) = &function.handlers {
             draft.content.digest(handlers.digest);
-            for target in &handlers.targets {
+            for target in handlers.targets {
                 let pointee = match *target {
                     gimli::Pointer::Direct(address) => Some(Pointee::Local(Address(address))),
                     gimli::Pointer::Indirect(slot) => self.elf.pointer_at(Address(slot)),
                 };
                 let usage = Use::plain(Origin::Literal);
-                self.add_pointee(&mut draft, pointee.unwrap_or(Pointee::Import(b"", 0)), usage);
+                self.add_pointee(draft, pointee.unwrap_or(Pointee::Import(b"", 0)), usage);
             }
-            let pad = handlers.first_landing_pad.map(|offset| (index, function.symbol.start + offset, false));
-            draft.side_entries.extend(pad);
+            handlers.first_landing_pad.into_iter().for_each(|offset| draft.enter(index, offset, false));
         }
-        draft
     }
 
-    fn add_scan(&self, draft: &mut Draft, function: &Function, scan: &Scan) {
+    fn add_scan(&self, draft: &mut Draft, function: &Function, scan: &Scan, calls: &[Option<Call>]) {
         draft.content.digest(scan.code);
-        for reference in &scan.references {
-            let table = self.extents.test_table.as_ref();
-            if table.is_some_and(|table| Some(table.main) == draft.owner && table.range.start == reference.target) {
-                continue;
-            }
-            if self.is_toolchains_constant(function, reference) {
-                // The linker puts other things around it, which must not disturb a function that every test runs.
-                let mut unseen = Draft::default();
-                self.add_reference(&mut unseen, function, reference);
-                draft.take_edges(unseen, None);
-                draft.content.number(reference.length.unwrap_or(0));
-            } else {
-                if let Some(length) = reference.length {
-                    draft.content.number(self.neutral_length(reference.target, length));
+        let mut references = scan.references.iter();
+        for call in calls {
+            match call {
+                Some(call) => {
+                    draft.content.number(0);
+                    let edge = Edge { is_sure_call: call.is_sure, ..Edge::to(NodeIndex(call.callee.0)) };
+                    draft.edges.extend((Some(call.callee) != draft.owner).then_some(edge));
                 }
-                let first = draft.edges.len();
-                self.add_reference(draft, function, reference);
-                let is_sure_call = reference.is_certain && reference.callee == Some(reference.target);
-                draft.edges[first..].iter_mut().for_each(|edge| edge.is_sure_call = is_sure_call);
+                None => references.next().into_iter().for_each(|it| self.add_use(draft, function, it)),
             }
+        }
+        references.for_each(|reference| self.add_use(draft, function, reference));
+    }
+
+    fn add_use(&self, draft: &mut Draft, function: &Function, reference: &Reference) {
+        let table = self.extents.test_table.as_ref();
+        if table.is_some_and(|table| Some(table.main) == draft.owner && table.range.start == reference.target) {
+            return;
+        }
+        if self.is_toolchains_constant(function, reference) {
+            // The linker puts other things around it, which must not disturb a function that every test runs.
+            let mut unseen = Draft::default();
+            self.add_reference(&mut unseen, function, reference);
+            draft.take_edges(unseen, None);
+            draft.content.number(reference.length.unwrap_or(0));
+        } else {
+            if let Some(length) = reference.length {
+                draft.content.number(self.neutral_length(reference.target, length));
+            }
+            let first = draft.edges.len();
+            self.add_reference(draft, function, reference);
+            draft.edges[first..].iter_mut().for_each(|edge| edge.is_sure_call = reference.is_sure_call());
         }
     }
 
@@ -160,8 +172,8 @@ impl Linker<'_> {
             if function.origin != Origin::Literal {
                 return false;
             }
-            for callee in function.scan.references.iter().filter_map(|it| self.code.callee(self.elf, it.target)) {
-                if !self.code[callee].name.is_standard() && !found.contains(&callee) {
+            for callee in self.code.callees(self.elf, function) {
+                if !self.code.name(callee).is_standard() && !found.contains(&callee) {
                     found.push(callee);
                 }
             }

@@ -4,42 +4,53 @@
 mod code;
 mod rest;
 
+use crate::arena::Arena;
 use crate::callsite::Callsite;
 use crate::elf::{Elf, Pointee, Role, THREAD_LOCALS};
 use crate::extents::{Cut, Extents, Use};
-use crate::functions::{Code, FunctionIndex, through_tables};
+use crate::functions::Code;
 use crate::graph::{Edge, Node, NodeIndex};
 use crate::meanings::Meaning;
 use crate::names::{is_environ, is_rust_symbol, redirects_output};
 use crate::objects::ObjectNames;
+use crate::outline::{FunctionIndex, through_tables};
 use crate::type_ids;
+use crate::x86::probe::JUMP;
 use crate::x86::scan::Usage;
 use rayon::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::Mutex;
 use testimpact_schemas::manifest::Positions;
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher, Roots};
 
-pub struct Links {
+pub struct Links<'a> {
     /// The functions in their own order, then the chunks, the exact spans that instructions access, the
     /// identities of variables that share a name, and `rest`.
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<Node<'a>>,
     /// What the loader uses, and what no function accounts for.
     pub rest: NodeIndex,
     /// Data that nothing refers to. It belongs to `rest`, in no order.
     pub strays: Vec<NodeIndex>,
-    /// Addresses past a function's entry that something outside its own branches leads to, each with whether control
-    /// can arrive there without the entry having run.
-    pub side_entries: Vec<(FunctionIndex, Address, bool)>,
+    pub notes: Notes,
+    /// Nodes whose content only has to tell them apart from each other, and would follow crates' versions.
+    pub tokens: Vec<NodeIndex>,
+    spans: Vec<(Address, u64)>,
+}
+
+/// What few nodes show, in no order.
+#[derive(Default)]
+pub struct Notes {
+    /// Functions that something other than their own branches enters within the bytes that a probe's jump would take.
+    pub entered_under_jump: FxHashSet<FunctionIndex>,
+    /// Functions that control can arrive in without their entry having run.
+    pub entered_midway: FxHashSet<FunctionIndex>,
     /// The nodes that refer to `environ`.
     pub environ_readers: Vec<NodeIndex>,
     /// The nodes that refer to a way of redirecting the program's own output.
     pub redirectors: Vec<NodeIndex>,
-    /// Nodes whose content only has to tell them apart from each other, and would follow crates' versions.
-    pub tokens: Vec<NodeIndex>,
-    spans: Vec<(Address, u64)>,
 }
 
 /// A node being made.
@@ -48,7 +59,8 @@ struct Draft {
     content: Hasher,
     position: Option<Digest>,
     edges: Vec<Edge>,
-    side_entries: Vec<(FunctionIndex, Address, bool)>,
+    entered_under_jump: Vec<FunctionIndex>,
+    entered_midway: Vec<FunctionIndex>,
     reads_environ: bool,
     redirects: bool,
     /// The function that this is.
@@ -59,6 +71,30 @@ impl Draft {
     /// Takes only the edges of `other`, to count from `positions` on.
     fn take_edges(&mut self, other: Draft, positions: Option<Positions>) {
         self.edges.extend(other.edges.into_iter().map(|edge| Edge { positions, ..edge }));
+    }
+
+    fn enter(&mut self, function: FunctionIndex, offset: u64, bypasses_entry: bool) {
+        self.entered_under_jump.extend((offset < JUMP).then_some(function));
+        self.entered_midway.extend(bypasses_entry.then_some(function));
+    }
+
+    /// Leaves the draft empty, for the next node.
+    fn finish<'a>(&mut self, index: NodeIndex, arena: &'a Arena, notes: &Mutex<Notes>) -> Node<'a> {
+        let node = Node { content: self.content.finish(), position: self.position, edges: arena.keep(&self.edges) };
+        if self.reads_environ
+            || self.redirects
+            || !self.entered_under_jump.is_empty()
+            || !self.entered_midway.is_empty()
+        {
+            let mut notes = notes.lock().expect("nothing panics while it is held");
+            notes.entered_under_jump.extend(&self.entered_under_jump);
+            notes.entered_midway.extend(&self.entered_midway);
+            notes.environ_readers.extend(self.reads_environ.then_some(index));
+            notes.redirectors.extend(self.redirects.then_some(index));
+        }
+        self.edges.clear();
+        *self = Draft { edges: std::mem::take(&mut self.edges), ..Draft::default() };
+        node
     }
 }
 
@@ -84,43 +120,27 @@ struct Linker<'a> {
     location_files: FxHashSet<Address>,
 }
 
-impl Links {
-    pub fn build(elf: &Elf, code: &Code, extents: &Extents, roots: &Roots) -> Links {
+impl<'a> Links<'a> {
+    pub fn build(elf: &Elf, code: &Code, extents: &Extents, roots: &Roots, arena: &'a Arena) -> Links<'a> {
         let linker = Linker::new(elf, code, extents, roots);
-        let functions =
-            code.functions.par_iter().enumerate().map(|(index, it)| linker.function(FunctionIndex(index as u32), it));
-        let chunks = (0..extents.cuts.len() - 1).into_par_iter().map(|index| linker.chunk(index));
-        let spans = linker.spans.par_iter().map(|&(start, size)| linker.data(start..start + size));
-        let namesakes = linker.objects.namesakes.par_iter().enumerate().map(|(number, &object)| {
-            let mut draft = Draft::default();
-            draft.content.bytes(elf.objects[object].name).number(number as u64);
-            draft
-        });
-        let mut drafts: Vec<Draft> = functions.chain(chunks).chain(spans).chain(namesakes).collect();
-        linker.attach_test_descriptors(&mut drafts);
-        drafts.push(linker.rest());
-
-        let rest = NodeIndex(drafts.len() as u32 - 1);
-        let mut links = Links {
-            nodes: Vec::new(),
-            rest,
-            strays: Vec::new(),
-            side_entries: Vec::new(),
-            environ_readers: Vec::new(),
-            redirectors: Vec::new(),
-            tokens: Vec::from_iter((0..linker.objects.namesakes.len()).map(|number| linker.namesake_node(number))),
-            spans: Vec::new(),
+        let (rest, notes) = (linker.namesake_node(linker.objects.namesakes.len()), Mutex::default());
+        let make = |draft: &mut Draft, index| {
+            linker.fill(draft, NodeIndex(index));
+            draft.finish(NodeIndex(index), arena, &notes)
         };
-        links.tokens.extend(linker.type_ids.iter().map(|&it| linker.chunk_node(extents.chunk_at(it))));
-        links.nodes.reserve_exact(drafts.len());
-        for (index, draft) in drafts.into_iter().enumerate() {
-            links.side_entries.extend(draft.side_entries);
-            links.environ_readers.extend(draft.reads_environ.then_some(NodeIndex(index as u32)));
-            links.redirectors.extend(draft.redirects.then_some(NodeIndex(index as u32)));
-            links.nodes.push(Node { content: draft.content.finish(), position: draft.position, edges: draft.edges });
+        let mut nodes: Vec<_> = (0..rest.0 + 1).into_par_iter().map_init(Draft::default, make).collect();
+        linker.attach_test_descriptors(&mut nodes, arena);
+        let namesakes = (0..linker.objects.namesakes.len()).map(|number| linker.namesake_node(number));
+        Links {
+            strays: linker.strays(&nodes, rest),
+            tokens: namesakes
+                .chain(linker.type_ids.iter().map(|&it| linker.chunk_node(extents.chunk_at(it))))
+                .collect(),
+            notes: notes.into_inner().expect("nothing panics while it is held"),
+            nodes,
+            rest,
+            spans: linker.spans,
         }
-        links.strays = linker.strays(&links);
-        Links { spans: linker.spans, ..links }
     }
 
     /// Where a node's data starts.
@@ -137,7 +157,7 @@ impl<'a> Linker<'a> {
         let references = || {
             code.functions
                 .par_iter()
-                .flat_map_iter(|it| it.registration.iter().chain([&it.scan]).flat_map(|scan| &scan.references))
+                .flat_map_iter(|it| it.registration.iter().chain([&it.scan]).flat_map(|scan| scan.references))
         };
         let accessed = references().filter_map(|reference| match reference.usage {
             Usage::Access(size)
@@ -160,7 +180,7 @@ impl<'a> Linker<'a> {
             type_ids: if type_ids::are_only_compared(elf, code) { &extents.type_ids } else { &[] },
             environs: elf.objects.iter().filter(|object| is_environ(object.name)).map(|object| object.start).collect(),
             spans,
-            sees_panics: code.functions.iter().any(|function| function.name.means(Meaning::StartsPanic)),
+            sees_panics: code.has(Meaning::StartsPanic),
             locations_end_in_nul: false,
             location_files: FxHashSet::default(),
         };
@@ -238,6 +258,22 @@ impl<'a> Linker<'a> {
         self.span_node(self.spans.len() + number)
     }
 
+    fn fill(&self, draft: &mut Draft, node: NodeIndex) {
+        let past = |first: NodeIndex| node.get().checked_sub(first.get());
+        if let Some(number) = past(self.namesake_node(0)) {
+            match self.objects.namesakes.get(number) {
+                Some(&object) => _ = draft.content.bytes(self.elf.objects[object].name).number(number as u64),
+                None => self.rest(draft),
+            }
+        } else if let Some((start, size)) = past(self.span_node(0)).map(|span| self.spans[span]) {
+            self.data(draft, start..start + size);
+        } else if let Some(chunk) = past(self.chunk_node(0)) {
+            self.chunk(draft, chunk);
+        } else {
+            self.function(draft, FunctionIndex(node.0));
+        }
+    }
+
     fn add_pointee(&self, draft: &mut Draft, pointee: Pointee, usage: Use) {
         match pointee {
             Pointee::Import(name, addend) => {
@@ -260,9 +296,9 @@ impl<'a> Linker<'a> {
     }
 
     fn add_address(&self, draft: &mut Draft, target: Address, usage: Use, may_enter: bool) {
-        let own = draft.owner.filter(|&owner| target == self.code[owner].symbol.end() && !may_enter);
-        if let Some(function) = own.or(self.code.at(target)) {
-            let offset = target - self.code[function].symbol.start;
+        let own = draft.owner.filter(|&owner| !may_enter && target == self.code[owner].symbol.end());
+        let own = own.map(|owner| (owner, self.code[owner].symbol.size));
+        if let Some((function, offset)) = own.or_else(|| self.code.outline.locate(target)) {
             draft.content.number(offset);
             if Some(function) != draft.owner {
                 draft.edges.push(Edge::to(NodeIndex(function.0)));
@@ -270,7 +306,7 @@ impl<'a> Linker<'a> {
             if offset > 0 {
                 let returning =
                     draft.owner.is_some_and(|owner| owner == function || self.code[owner].name.cold_parent().is_some());
-                draft.side_entries.push((function, target, may_enter && !returning));
+                draft.enter(function, offset, may_enter && !returning);
             }
             return;
         }
@@ -322,20 +358,19 @@ impl<'a> Linker<'a> {
         }
     }
 
-    fn chunk(&self, index: usize) -> Draft {
+    fn chunk(&self, draft: &mut Draft, index: usize) {
         let range = self.extents.chunk(index);
         if self.is_jump_table(range.start)
             || self.elf.section_at(range.start).is_none_or(|it| !it.holds_data() || it.role == Role::Got)
         {
-            return Draft::default();
+            return;
         }
         let near_end = self.extents.near_end(index);
-        let mut draft = self.data(range.start..near_end.unwrap_or(range.end));
+        self.data(draft, range.start..near_end.unwrap_or(range.end));
         if near_end.is_none() && self.extents.cuts[index + 1].1 == Cut::Soft {
             draft.content.number(range.end - range.start);
             draft.edges.push(Edge::to(self.chunk_node(index + 1)));
         }
-        draft
     }
 
     fn is_jump_table(&self, address: Address) -> bool {
@@ -353,8 +388,7 @@ impl<'a> Linker<'a> {
         &bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)]
     }
 
-    fn data(&self, range: Range<Address>) -> Draft {
-        let mut draft = Draft::default();
+    fn data(&self, draft: &mut Draft, range: Range<Address>) {
         let callsite = self.callsite_position(&range);
         match &callsite {
             Some(callsite) => draft.position = Some(callsite.split(self.filled_bytes(&range), &mut draft.content)),
@@ -363,13 +397,13 @@ impl<'a> Linker<'a> {
         // Two variables with the same first value are still two variables.
         if let Some(index) = self.elf.object_at(range.start) {
             let object = &self.elf.objects[index];
-            self.add_object_name(&mut draft, index);
+            self.add_object_name(draft, index);
             draft.content.number(range.start - object.start);
         } else if let Some(section) = self.elf.section_at(range.start).filter(|it| it.role == Role::Variables) {
             let before = self.elf.objects.partition_point(|object| object.start <= range.start).checked_sub(1);
             match before.filter(|&index| self.elf.objects[index].start >= section.range.start) {
                 Some(index) => {
-                    self.add_object_name(&mut draft, index);
+                    self.add_object_name(draft, index);
                     draft.content.number(range.start - self.elf.objects[index].end())
                 }
                 None => draft.content.bytes(section.name).number(range.start - section.range.start),
@@ -382,10 +416,9 @@ impl<'a> Linker<'a> {
                 self.add_pointee(&mut name, pointee, Use::stored(self.elf, slot));
                 draft.take_edges(name, Some(Positions::Passed));
             } else {
-                self.add_pointee(&mut draft, pointee, Use::stored(self.elf, slot));
+                self.add_pointee(draft, pointee, Use::stored(self.elf, slot));
             }
         }
-        draft
     }
 
     fn add_object_name(&self, draft: &mut Draft, object: usize) {
@@ -403,13 +436,18 @@ impl<'a> Linker<'a> {
     }
 
     /// A test depends on its own entry in the table of tests, through the function that the entry names.
-    fn attach_test_descriptors(&self, drafts: &mut [Draft]) {
+    fn attach_test_descriptors<'k>(&self, nodes: &mut [Node<'k>], arena: &'k Arena) {
         let Some(table) = &self.extents.test_table else { return };
+        let mut attached = FxHashMap::<_, Vec<_>>::default();
         for &descriptor in table.descriptors.iter().filter(|&&it| self.elf.section_at(it).is_some()) {
             let chunk = self.extents.chunk_at(descriptor);
             let slots = self.elf.pointers_in(&self.extents.chunk(chunk));
             let function = slots.iter().find_map(|it| self.code.at(self.elf.local_pointer_at(it.0)?));
-            drafts[function.unwrap_or(table.main).0 as usize].edges.push(Edge::to(self.chunk_node(chunk)));
+            attached.entry(function.unwrap_or(table.main)).or_default().push(Edge::to(self.chunk_node(chunk)));
+        }
+        for (function, edges) in attached {
+            let node = &mut nodes[function.get()];
+            node.edges = arena.keep(&[node.edges, &edges].concat());
         }
     }
 }

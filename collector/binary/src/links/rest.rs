@@ -1,28 +1,27 @@
 //! What counts for every test of a module: all that the loader uses, and data that nothing refers to.
 
-use super::{Draft, Linker, Links};
+use super::{Draft, Linker};
 use crate::elf::{Role, is_mangled};
 use crate::extents::Use;
-use crate::functions::Origin;
-use crate::graph::NodeIndex;
+use crate::graph::{Node, NodeIndex};
+use crate::origins::Origin;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
 
 impl Linker<'_> {
-    pub(super) fn rest(&self) -> Draft {
+    pub(super) fn rest(&self, draft: &mut Draft) {
         let elf = self.elf;
-        let mut draft = Draft::default();
         let usage = Use::plain(Origin::Precompiled);
         for fact in &elf.loader_facts {
             draft.content.bytes(self.roots.neutralise(fact));
         }
         for &address in elf.loader_calls.iter().chain((!elf.is_library).then_some(&elf.entry)) {
-            self.add_address(&mut draft, address, usage, true);
+            self.add_address(draft, address, usage, true);
         }
         for section in elf.sections.iter().filter(|section| section.role == Role::Gathered) {
             draft.content.bytes(section.name).number(section.range.end - section.range.start);
-            self.add_range(&mut draft, section.range.clone(), section.range.start);
+            self.add_range(draft, section.range.clone(), section.range.start);
         }
         // A new export can take the place of another module's, or be found by `dlsym`; a new import can fail to load.
         let mut dynamic: Vec<_> = elf.dynamic.iter().collect();
@@ -40,27 +39,26 @@ impl Linker<'_> {
             if let Some(address) = symbol.address.filter(|_| is_data && !symbol.name.starts_with(b"rust_metadata_"))
                 && self.has_content(&(address..address + symbol.size))
             {
-                self.add_address(&mut draft, address, usage, true);
+                self.add_address(draft, address, usage, true);
             }
         }
-        draft
     }
 
     fn has_content(&self, range: &Range<Address>) -> bool {
         !self.filled_bytes(range).is_empty() || !self.elf.pointers_in(range).is_empty()
     }
 
-    pub(super) fn strays(&self, links: &Links) -> Vec<NodeIndex> {
+    pub(super) fn strays(&self, nodes: &[Node], rest: NodeIndex) -> Vec<NodeIndex> {
         let (extents, functions) = (self.extents, self.code.functions.len());
-        let mut reached = vec![false; links.nodes.len()];
-        let mut pending: Vec<_> = (0..functions).chain([links.rest.get()]).collect();
+        let mut reached = vec![false; nodes.len()];
+        let mut pending: Vec<_> = (0..functions).chain([rest.get()]).collect();
         while let Some(node) = pending.pop() {
-            let targets = links.nodes[node].edges.iter().map(|edge| edge.to.get());
+            let targets = nodes[node].edges.iter().map(|edge| edge.to.get());
             pending.extend(targets.filter(|&to| to >= functions && !std::mem::replace(&mut reached[to], true)));
         }
         let known =
             self.spans.iter().map(|span| span.0).chain(extents.test_table.iter().map(|table| table.range.start));
-        let handlers = self.code.functions.iter().flat_map(|function| &function.handlers).flat_map(|it| &it.targets);
+        let handlers = self.code.functions.iter().flat_map(|function| function.handlers).flat_map(|it| it.targets);
         let known = known.chain(handlers.map(|target| Address(target.pointer())));
         for address in known.filter(|&address| self.elf.section_at(address).is_some()) {
             reached[self.chunk_node(extents.chunk_at(address)).get()] = true;

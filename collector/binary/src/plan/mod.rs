@@ -6,13 +6,15 @@ mod signs;
 mod sites;
 
 use crate::elf::{Elf, ElfError};
-use crate::functions::{Code, Function, FunctionIndex, Origin};
+use crate::functions::Code;
 use crate::graph::NodeIndex;
 use crate::identity::Methods;
 use crate::links::Links;
 use crate::meanings::Meaning;
+use crate::origins::Origin;
+use crate::outline::FunctionIndex;
+use crate::x86::arguments::uses_third_argument;
 use crate::x86::probe::{self, ProbedCode, Trampolines};
-use crate::x86::scan::uses_third_argument;
 use referrers::Referrers;
 use roaring::RoaringBitmap;
 use rustc_hash::FxHashSet;
@@ -63,7 +65,7 @@ impl ProbePlan {
 
     pub(crate) fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods) -> ProbePlan {
         let method = |function: FunctionIndex| methods.of_function[function.0 as usize];
-        let named = |meaning| code.iter().filter(|it| it.1.name.means(meaning)).map(|it| method(it.0)).collect();
+        let named = |meaning| code.named(|name| name.means(meaning)).map(|it| method(it.0)).collect();
         let referrers = Referrers::new(links, code.functions.len());
         let mut plan = ProbePlan {
             sites: Sites::make(elf, code, links, methods, &referrers),
@@ -81,23 +83,23 @@ impl ProbePlan {
         // The toolchain reads a position to print a panic, and libtest takes that message only to print it later.
         let is_users = |it: &Option<FunctionIndex>| it.is_none_or(|it| code[it].origin != Origin::Precompiled);
         let users_of = |meaning| {
-            let functions = code.iter().filter(|it| it.1.name.means(meaning)).map(|it| it.0);
+            let functions = code.named(|name| name.means(meaning)).map(|it| it.0);
             let users = functions
                 .flat_map(|it| if is_users(&Some(it)) { vec![Some(it)] } else { referrers.of(NodeIndex(it.0)) });
             as_methods(users.filter(is_users).collect())
         };
         plan.read_positions = users_of(Meaning::ReadsLocation);
-        let redirects = links.redirectors.iter().flat_map(|&node| referrers.users(node)).filter(is_users);
+        let redirects = links.notes.redirectors.iter().flat_map(|&node| referrers.users(node)).filter(is_users);
         plan.intercept_panic = users_of(Meaning::InterceptsPanics) | as_methods(redirects.collect());
-        let is_visible = |it: &Function| it.origin == Origin::Precompiled && it.name.means(Meaning::InterceptsPanics);
-        if elf.is_static() || !code.functions.iter().any(is_visible) {
+        let mut interceptors = code.named(|name| name.means(Meaning::InterceptsPanics));
+        if elf.is_static() || !interceptors.any(|it| it.1.origin == Origin::Precompiled) {
             plan.intercept_panic.insert(REST);
         }
 
-        let mut readers: Vec<_> = links.environ_readers.iter().flat_map(|&node| referrers.users(node)).collect();
+        let mut readers: Vec<_> = links.notes.environ_readers.iter().flat_map(|&node| referrers.users(node)).collect();
         let mut listers = FxHashSet::default();
         while let Some(reader) = readers.pop() {
-            match reader.map(|reader| (reader, &code[reader].name)) {
+            match reader.map(|reader| (reader, code.name(reader))) {
                 Some((_, name)) if name.spawns() => {}
                 Some((reader, name)) if name.lists_variables_for_caller() => {
                     plan.list_variables.0.insert(method(reader));
@@ -118,8 +120,9 @@ impl ProbePlan {
                 _ => _ = plan.list_variables.1.insert(caller.map_or(REST, method)),
             }
         }
-        let takes_environment = |it: &Function| it.name.text == "main" && uses_third_argument(elf, &it.range());
-        plan.walk_environment.extend(code.iter().filter(|it| takes_environment(it.1)).map(|it| method(it.0)));
+        let take_environment =
+            code.named(|name| name.text == "main").filter(|it| uses_third_argument(elf, &it.1.range()));
+        plan.walk_environment.extend(take_environment.map(|it| method(it.0)));
         plan
     }
 

@@ -1,9 +1,9 @@
 //! The graph's edges, backwards.
 
 use super::lists::Lists;
-use crate::functions::FunctionIndex;
 use crate::graph::NodeIndex;
 use crate::links::Links;
+use crate::outline::FunctionIndex;
 use rustc_hash::FxHashSet;
 
 pub struct Referrers {

@@ -1,10 +1,12 @@
 //! Which functions get probes. A probe's cost is mostly the cache misses of its stub, so a library's function gets none
 //! where its callers' probes say nearly as much. That can only add to a record.
 
-use crate::elf::Elf;
-use crate::functions::{Code, Function, FunctionIndex, Origin};
+use crate::elf::{Elf, Segment};
+use crate::functions::{Code, Function};
 use crate::identity::Methods;
 use crate::links::Links;
+use crate::origins::Origin;
+use crate::outline::FunctionIndex;
 use crate::x86::probe::{self, JUMP};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
@@ -22,13 +24,11 @@ pub enum Sign {
 }
 
 pub fn of_each(elf: &Elf, code: &Code, links: &Links, methods: &Methods, exported: &FxHashSet<Address>) -> Vec<Sign> {
-    let under_jump =
-        links.side_entries.iter().filter(|&&(function, address, _)| address < code[function].symbol.start + JUMP);
-    let blocked: FxHashSet<_> = under_jump.map(|it| it.0).collect();
-    let known = known_callers(code, links);
+    let (known, segment) = (known_callers(code, links), probe::probed_segment(elf));
     let sign = |(index, function): (usize, &Function)| {
         let index = FunctionIndex(index as u32);
-        if function.only_registers || blocked.contains(&index) || !can_probe(elf, function) {
+        let has_room = code.outline.pieces[index.get()].1 >= JUMP && !links.notes.entered_under_jump.contains(&index);
+        if function.only_registers || !has_room || !segment.is_some_and(|it| can_probe(&it, function)) {
             Sign::Referrers
         } else if is_plain_library_code(function, index, methods)
             && !exported.contains(&function.symbol.start)
@@ -85,19 +85,16 @@ fn is_plain_library_code(function: &Function, index: FunctionIndex, methods: &Me
 
 /// The standard library's code follows the layout of its arguments, as its callers do. Drop glue goes by all they hold.
 fn seldom_changes_alone(function: &Function) -> bool {
-    function.name.is_standard() && !function.name.text.contains("drop_in_place")
+    function.name.is_standard() && !function.name.is_drop_glue()
 }
 
-fn can_probe(elf: &Elf, function: &Function) -> bool {
+fn can_probe(segment: &Segment, function: &Function) -> bool {
     let entry = function.symbol.start;
-    let in_segment =
-        probe::probed_segment(elf).is_some_and(|it| entry >= it.address && entry + JUMP <= it.address + it.file_size);
-    let bytes = elf.bytes_at(entry);
-    in_segment
-        && function.room >= JUMP
+    entry >= segment.address
+        && entry + JUMP <= segment.address + segment.file_size
         && !function.is_nameless()
         // A cold part is entered by jumps, with the flags and the stack in use.
         && function.name.cold_parent().is_none()
-        && function.scan.first_label.is_none_or(|label| label >= entry + JUMP)
-        && probe::can_displace(&bytes[..bytes.len().min(function.symbol.size as usize)], entry)
+        && !function.scan.branches_under_jump
+        && function.can_displace
 }

@@ -5,10 +5,11 @@ use super::lists::Lists;
 use super::referrers::Referrers;
 use super::signs::{self, Sign};
 use crate::elf::Elf;
-use crate::functions::{Code, FunctionIndex};
+use crate::functions::Code;
 use crate::graph::NodeIndex;
 use crate::identity::Methods;
 use crate::links::Links;
+use crate::outline::FunctionIndex;
 use crate::x86::probe::{COUNTER, Trampolines};
 use crate::x86::scan::Usage;
 use roaring::RoaringBitmap;
@@ -34,7 +35,6 @@ pub struct Sites {
 impl Sites {
     pub fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods, referrers: &Referrers) -> Sites {
         let exported: FxHashSet<_> = elf.dynamic.iter().filter_map(|symbol| symbol.address).collect();
-        let entered_midway: FxHashSet<_> = links.side_entries.iter().filter(|it| it.2).map(|it| it.0).collect();
         let (signs, mut order) = rayon::join(
             || signs::of_each(elf, code, links, methods, &exported),
             || call_order(links, code.functions.len()),
@@ -42,7 +42,7 @@ impl Sites {
         let sign = |function: FunctionIndex| signs[function.0 as usize];
 
         let mut parents = FxHashMap::<&str, Vec<FunctionIndex>>::default();
-        if code.functions.iter().any(|function| function.name.cold_parent().is_some()) {
+        if code.outline.names.distinct.iter().any(|name| name.cold_parent().is_some()) {
             code.iter().for_each(|(index, it)| parents.entry(&it.name.text).or_default().push(index));
         }
         let (mut implied, mut always) = (Vec::new(), Vec::new());
@@ -50,7 +50,7 @@ impl Sites {
             if sign(index) == Sign::Callers {
                 implied.extend(referrers.direct(NodeIndex(index.0)).map(|caller| (FunctionIndex(caller.0), index)));
             }
-            if sign(index) != Sign::Referrers && !entered_midway.contains(&index) {
+            if sign(index) != Sign::Referrers && !links.notes.entered_midway.contains(&index) {
                 continue;
             }
             let mut causes = referrers.of(NodeIndex(index.0));
@@ -148,8 +148,8 @@ fn start_up(elf: &Elf, code: &Code) -> FxHashSet<FunctionIndex> {
         if found.insert(function) {
             let calls =
                 code[function].scan.references.iter().filter(|it| matches!(it.usage, Usage::Branch | Usage::Access(8)));
-            pending
-                .extend(calls.filter_map(|it| code.callee(elf, it.target)).filter(|&it| code[it].name.text != "main"));
+            let callees = code[function].called().chain(calls.filter_map(|it| code.callee(elf, it.target)));
+            pending.extend(callees.filter(|&it| code.name(it).text != "main"));
         }
     }
     found

@@ -3,7 +3,7 @@
 //! The log starts with a 32-bit cursor and a 32-bit overflow flag. A hash table follows, whose entries hold a name's
 //! hash, how often it was asked for, and where its text is. The texts come last.
 
-use super::probe::{Assembler, JUMP, ProbedCode, lay_out, patch_entry};
+use super::probe::{Assembler, ProbedCode, lay_out, patch_entry};
 use super::scan::scan;
 use crate::elf::Elf;
 use std::ffi::{CStr, OsStr, OsString};
@@ -61,7 +61,7 @@ pub fn hook_getenv(library: &[u8]) -> Option<ProbedCode> {
     let elf = Elf::outline(library).ok()?;
     let getenv = elf.dynamic.iter().find(|symbol| symbol.name == b"getenv")?;
     let entry = getenv.address?;
-    if scan(&elf, entry..entry + getenv.size, None).first_label.is_some_and(|label| label < entry + JUMP) {
+    if scan(&elf, entry..entry + getenv.size, None, &mut Default::default()).branches_under_jump {
         return None;
     }
     let (layout, mut text) = lay_out(&elf, &[entry], 1, LOG_SIZE as u64)?;

@@ -1,5 +1,6 @@
 //! All that knows the instruction set.
 
+pub mod arguments;
 mod course;
 mod frame;
 pub mod getenv;

@@ -4,6 +4,8 @@ use super::course::Course;
 use super::decoder;
 use super::frame::Frame;
 use super::moves::{self, Direction, Move};
+use super::probe::JUMP;
+use crate::arena::Arena;
 use crate::elf::{Elf, THREAD_LOCALS};
 use crate::inlined::Inlined;
 use iced_x86::{ConstantOffsets, FlowControl, Instruction, Mnemonic, OpKind, Register};
@@ -44,6 +46,12 @@ pub struct Reference {
     pub is_certain: bool,
 }
 
+impl Reference {
+    pub fn is_sure_call(&self) -> bool {
+        self.is_certain && self.callee == Some(self.target)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Style {
     #[default]
@@ -52,19 +60,35 @@ pub enum Style {
     Optimised,
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Scan {
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scan<'a> {
     pub code: Digest,
     /// A better digest, if the function turns out to be unoptimised. See `frame`.
     pub unshuffled: Option<Digest>,
-    pub references: Vec<Reference>,
+    pub references: &'a [Reference],
     pub style: Style,
     /// It has a tail call or an aligned loop. Unoptimised code can show the other signs.
     pub is_plainly_optimised: bool,
-    /// The lowest address past the entry that the function's own branches reach.
-    pub first_label: Option<Address>,
+    /// One of its own branches lands within the bytes that a probe's jump would take.
+    pub branches_under_jump: bool,
     pub jumps_indirectly: bool,
     pub loops: bool,
+}
+
+impl Scan<'_> {
+    pub fn with_references<'a>(&self, references: &'a [Reference]) -> Scan<'a> {
+        let Scan {
+            code, unshuffled, style, is_plainly_optimised, branches_under_jump, jumps_indirectly, loops, ..
+        } = *self;
+        Scan { code, unshuffled, references, style, is_plainly_optimised, branches_under_jump, jumps_indirectly, loops }
+    }
+}
+
+/// Buffers that one scan after another uses.
+#[derive(Default)]
+pub struct Scratch {
+    code: Vec<u8>,
+    references: Vec<Reference>,
 }
 
 /// What each general register holds: an index into the references found so far.
@@ -90,8 +114,9 @@ impl Held {
 struct Scanner<'a> {
     elf: &'a Elf<'a>,
     function: Range<Address>,
-    scan: Scan,
-    code: Vec<u8>,
+    scan: Scan<'static>,
+    code: &'a mut Vec<u8>,
+    references: &'a mut Vec<Reference>,
     held: Held,
     course: Course,
     /// The first reference since the last branch or call.
@@ -104,18 +129,18 @@ struct Scanner<'a> {
 }
 
 /// Scans a whole function. `inlined` is given if its frame may have been shuffled.
-pub fn scan(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>) -> Scan {
-    let attempt = |uses_thread_locals| scan_with(Scanner::new(elf, function.clone(), uses_thread_locals), inlined);
+pub fn scan<'a>(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>, scratch: &'a mut Scratch) -> Scan<'a> {
+    let mut attempt =
+        |uses_thread_locals| scan_with(Scanner::new(elf, function.clone(), uses_thread_locals, scratch), inlined);
     // A thread-local's offset can be set before the instruction that shows it to be one.
-    attempt(false).or_else(|| attempt(true)).unwrap_or_default()
+    attempt(false).or_else(|| attempt(true)).unwrap_or_default().with_references(&scratch.references)
 }
 
 /// `None` if the function uses thread-locals, and the scanner does not expect that.
-fn scan_with(mut scanner: Scanner, inlined: Option<&Inlined>) -> Option<Scan> {
+fn scan_with(mut scanner: Scanner, inlined: Option<&Inlined>) -> Option<Scan<'static>> {
     let (elf, function, mut frame) = (scanner.elf, scanner.function.clone(), inlined.map(Frame::new));
-    let bytes = code_of(elf, &function);
-    scanner.code = bytes.to_vec();
-    scanner.scan.references.reserve_exact(bytes.len() / 32 + 1);
+    let bytes = elf.bytes_in(&function);
+    scanner.code.extend_from_slice(bytes);
     let mut decoder = decoder(bytes, function.start);
     let mut instruction = Instruction::default();
     // A move at the function's very end is recognised by looking past it.
@@ -145,7 +170,7 @@ fn scan_with(mut scanner: Scanner, inlined: Option<&Inlined>) -> Option<Scan> {
     }
     let code = Digest::of(&scanner.code);
     let unshuffled = frame.filter(|_| !scanner.scan.is_plainly_optimised).map(|frame| {
-        let slots = frame.renumber(function.start, &mut scanner.code);
+        let slots = frame.renumber(function.start, scanner.code);
         Hasher::default().bytes(&scanner.code).digest(slots).finish()
     });
     Some(Scan { code, unshuffled, ..scanner.scan })
@@ -160,14 +185,19 @@ fn reaches_thread_local(elf: &Elf, instruction: &Instruction) -> bool {
 }
 
 /// Scans the instructions that `keep` accepts, as if the others and their stack slots were not there.
-pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> bool) -> Scan {
-    let bytes = code_of(elf, &function);
+pub fn scan_part<'a>(
+    elf: &Elf,
+    function: Range<Address>,
+    arena: &'a Arena,
+    keep: impl Fn(Address) -> bool,
+) -> Scan<'a> {
+    let (bytes, mut scratch) = (elf.bytes_in(&function), Scratch::default());
     let (mut kept, mut uses_thread_locals) = (Vec::new(), false);
     for instruction in decoder(bytes, function.start) {
         kept.extend(Some(instruction.ip()).filter(|&ip| keep(Address(ip))));
         uses_thread_locals |= reaches_thread_local(elf, &instruction);
     }
-    let mut scanner = Scanner::new(elf, function.clone(), uses_thread_locals);
+    let mut scanner = Scanner::new(elf, function.clone(), uses_thread_locals, &mut scratch);
     let mut stack_slots = Vec::new();
     for &ip in &kept {
         let raw = &bytes[(Address(ip) - function.start) as usize..];
@@ -202,21 +232,25 @@ pub fn scan_part(elf: &Elf, function: Range<Address>, keep: impl Fn(Address) -> 
             scanner.step(&instruction, offset, || decoder.get_constant_offsets(&instruction));
         }
     }
-    Scan { code: Digest::of(&scanner.code), ..scanner.scan }
-}
-
-fn code_of<'a>(elf: &Elf<'a>, function: &Range<Address>) -> &'a [u8] {
-    let bytes = elf.bytes_at(function.start);
-    &bytes[..bytes.len().min((function.end - function.start) as usize)]
+    Scan { code: Digest::of(&scanner.code), ..scanner.scan }.with_references(arena.keep(scanner.references))
 }
 
 impl<'a> Scanner<'a> {
-    fn new(elf: &'a Elf<'a>, function: Range<Address>, uses_thread_locals: bool) -> Scanner<'a> {
+    fn new(
+        elf: &'a Elf<'a>,
+        function: Range<Address>,
+        uses_thread_locals: bool,
+        scratch: &'a mut Scratch,
+    ) -> Scanner<'a> {
+        let Scratch { code, references } = scratch;
+        code.clear();
+        references.clear();
         Scanner {
             elf,
             function,
             scan: Scan::default(),
-            code: Vec::new(),
+            code,
+            references,
             held: Held::default(),
             course: Course::default(),
             block_start: 0,
@@ -258,7 +292,7 @@ impl<'a> Scanner<'a> {
         if instruction.is_invalid() {
             return;
         }
-        let first_new = self.scan.references.len();
+        let first_new = self.references.len();
         self.follow_registers(instruction);
         let flow = instruction.flow_control();
         if instruction.op0_kind() == OpKind::NearBranch64 {
@@ -267,7 +301,7 @@ impl<'a> Scanner<'a> {
             self.memory_operand(instruction, offset, &fields);
             self.immediate(instruction, offset, &fields);
         }
-        let new = (self.scan.references.len() > first_new).then(|| self.scan.references.len() - 1);
+        let new = (self.references.len() > first_new).then(|| self.references.len() - 1);
         match instruction.mnemonic() {
             Mnemonic::Call => self.call(instruction, new),
             Mnemonic::Jmp if new.is_some() => self.note_callee(instruction, new),
@@ -289,7 +323,7 @@ impl<'a> Scanner<'a> {
         if flow != FlowControl::Next {
             self.scan.jumps_indirectly |= flow == FlowControl::IndirectBranch;
             self.course.branch(instruction, flow);
-            self.block_start = self.scan.references.len();
+            self.block_start = self.references.len();
             self.wants_length = None;
         }
     }
@@ -301,7 +335,7 @@ impl<'a> Scanner<'a> {
     fn refer(&mut self, instruction: &Instruction, target: Address, usage: Usage, field: Range<usize>) {
         self.code[field].fill(0);
         if instruction.mnemonic() == Mnemonic::Cmp
-            && let Some(last) = self.scan.references[self.block_start..].last_mut()
+            && let Some(last) = self.references[self.block_start..].last_mut()
         {
             last.is_compared = last.target == target && last.stride.is_none() && matches!(usage, Usage::Access(_));
         }
@@ -318,7 +352,7 @@ impl<'a> Scanner<'a> {
             is_compared: false,
             is_certain: self.course.is_certain(instruction),
         };
-        self.scan.references.push(reference);
+        self.references.push(reference);
     }
 
     fn direct_branch(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
@@ -335,9 +369,7 @@ impl<'a> Scanner<'a> {
         if is_jump && target.0 == instruction.next_ip() && self.scan.style == Style::Unknown {
             self.scan.style = Style::Unoptimised;
         }
-        if target > self.function.start && self.scan.first_label.is_none_or(|first| target < first) {
-            self.scan.first_label = Some(target);
-        }
+        self.scan.branches_under_jump |= (1..JUMP).contains(&(target - self.function.start));
     }
 
     fn memory_operand(&mut self, instruction: &Instruction, offset: usize, fields: impl Fn() -> ConstantOffsets) {
@@ -368,7 +400,7 @@ impl<'a> Scanner<'a> {
         let usage = if exact { Usage::Access(size) } else { inexact };
         self.refer(instruction, target, usage, displacement_field(offset, fields()));
         if indexed && (target < THREAD_LOCALS || instruction.memory_index() != Register::None) {
-            self.note_stride(self.scan.references.len() - 1, instruction);
+            self.note_stride(self.references.len() - 1, instruction);
         }
     }
 
@@ -388,13 +420,13 @@ impl<'a> Scanner<'a> {
         if let Some(target) = address.or(self.thread_local(value)) {
             self.refer(instruction, target, Usage::Guess, immediate_field(offset, fields()));
             if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Cmp) && address.is_some() {
-                self.note_stride(self.scan.references.len() - 1, instruction);
+                self.note_stride(self.references.len() - 1, instruction);
             }
         } else if let Some(index) = self.pointer_before(instruction.op0_register()).or(wants_length)
             && instruction.mnemonic() == Mnemonic::Mov
         {
             self.code[immediate_field(offset, fields())].fill(0);
-            self.scan.references[index].length = Some(value);
+            self.references[index].length = Some(value);
             self.wants_length = None;
         }
     }
@@ -404,9 +436,7 @@ impl<'a> Scanner<'a> {
         use Register::{R8, R9, RCX, RDI, RDX, RSI};
         let pair =
             [RDI, RSI, RDX, RCX, R8, R9].array_windows().find(|[_, second]| *second == register.full_register())?;
-        self.held
-            .get(pair[0])
-            .filter(|&index| index >= self.block_start && self.scan.references[index].length.is_none())
+        self.held.get(pair[0]).filter(|&index| index >= self.block_start && self.references[index].length.is_none())
     }
 
     /// A program's thread-locals lie just below the thread pointer.
@@ -424,7 +454,7 @@ impl<'a> Scanner<'a> {
                     self.note_stride(index, instruction);
                     let reads_offset =
                         instruction.memory_index_scale() == 4 && instruction.mnemonic() == Mnemonic::Movsxd;
-                    self.scan.references[index].offsets |= reads_offset;
+                    self.references[index].offsets |= reads_offset;
                 }
             }
         } else if matches!(instruction.mnemonic(), Mnemonic::Add | Mnemonic::Sub | Mnemonic::Inc | Mnemonic::Dec) {
@@ -437,15 +467,14 @@ impl<'a> Scanner<'a> {
     }
 
     fn note_stride(&mut self, index: usize, instruction: &Instruction) {
-        let reference = &mut self.scan.references[index];
+        let reference = &mut self.references[index];
         reference.stride = reference.stride.max(Some(instruction.memory_index_scale() as u8));
         reference.bound = reference.bound.max(self.last_bound);
     }
 
     fn note_callee(&mut self, instruction: &Instruction, operand: Option<usize>) {
-        let callee =
-            operand.or(self.held.get(instruction.op0_register())).map(|index| self.scan.references[index].target);
-        for reference in &mut self.scan.references[self.block_start..] {
+        let callee = operand.or(self.held.get(instruction.op0_register())).map(|index| self.references[index].target);
+        for reference in &mut self.references[self.block_start..] {
             reference.callee = callee;
         }
     }
@@ -467,37 +496,4 @@ fn displacement_field(offset: usize, fields: ConstantOffsets) -> Range<usize> {
 fn immediate_field(offset: usize, fields: ConstantOffsets) -> Range<usize> {
     let start = offset + fields.immediate_offset();
     start..start + fields.immediate_size()
-}
-
-/// Whether a function can read its third argument: on some path `rdx` is used, or passed on by a jump, before it is set.
-pub fn uses_third_argument(elf: &Elf, function: &Range<Address>) -> bool {
-    use iced_x86::{InstructionInfoFactory, OpAccess};
-    let bytes = code_of(elf, function);
-    let mut factory = InstructionInfoFactory::new();
-    let (mut pending, mut seen) = (vec![function.start], std::collections::HashSet::new());
-    while let Some(address) = pending.pop() {
-        if !function.contains(&address) || !seen.insert(address) {
-            continue;
-        }
-        let instruction = decoder(&bytes[(address - function.start) as usize..], address).decode();
-        let uses = factory
-            .info(&instruction)
-            .used_registers()
-            .iter()
-            .filter(|it| it.register().full_register() == Register::RDX);
-        let accesses: Vec<_> = uses.map(|it| it.access()).collect();
-        if accesses.iter().any(|access| *access != OpAccess::Write) && instruction.mnemonic() != Mnemonic::Push {
-            return true;
-        }
-        let (next, target) = (Address(instruction.next_ip()), Address(instruction.near_branch_target()));
-        match instruction.flow_control() {
-            _ if !accesses.is_empty() && instruction.mnemonic() != Mnemonic::Push => {}
-            FlowControl::Next => pending.push(next),
-            FlowControl::ConditionalBranch => pending.extend([next, target]),
-            FlowControl::UnconditionalBranch if function.contains(&target) => pending.push(target),
-            FlowControl::UnconditionalBranch | FlowControl::IndirectBranch => return true,
-            _ => {}
-        }
-    }
-    false
 }
