@@ -6,7 +6,7 @@ use std::sync::Arc;
 use testimpact_collector::{Module, SourceCopies, rust_sources};
 use testimpact_recommender::{MethodChange, changed_methods, methods_where, reached_ids, unreached};
 use testimpact_schemas::impact::History;
-use testimpact_schemas::manifest::Described;
+use testimpact_schemas::labels::Described;
 use testimpact_schemas::report::{ChangeKind, Reason};
 
 /// What has been rebuilt since the last run.

@@ -63,7 +63,7 @@ pub fn own_functions(inputs: &Inputs, libraries: &[PathBuf]) -> Vec<OwnFunction>
 
     let mut linked = BTreeSet::new();
     for manifest in modules.iter().filter_map(|module| module.manifest()) {
-        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.label_index());
+        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.labels());
         for (method, label) in
             methods.iter().enumerate().filter_map(|(index, method)| Some((method, labels.describe(index)?)))
         {

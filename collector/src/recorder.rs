@@ -14,7 +14,7 @@ use testimpact_schemas::impact::{
     Evidence, ImpactFile, Incomplete, ModuleTable, Outcome, Record, Run, Tables, TestResult,
 };
 use testimpact_schemas::input::{Claim, Input};
-use testimpact_schemas::manifest::{Labels, MethodTable};
+use testimpact_schemas::manifest::MethodTable;
 use testimpact_schemas::{Digest, Hasher, Stamp, TestId, TestKind};
 
 /// A test that has ended.
@@ -140,10 +140,8 @@ impl<'a> Recorder<'a> {
 /// The methods of `module` that any of `uses` reaches, with `uses` renumbered to index them. Methods that the same tests
 /// reach form a block, and the most widely reached blocks come first, so each bitmap becomes a few runs.
 fn table(module: &Module, uses: Vec<&mut RoaringBitmap>) -> ModuleTable {
-    let (all, mut all_labels) = module
-        .manifest()
-        .map(|it| (it.table.methods().unwrap_or_default(), it.table.labels_once()))
-        .unwrap_or_default();
+    let (all, all_labels) =
+        module.manifest().map(|it| (it.table.methods().unwrap_or_default(), it.table.labels())).unwrap_or_default();
     let mut reach = vec![(0u32, 0u64); all.len()];
     // For each method, how many reach it and a digest of who. Neighbouring tests differ little, so only changes count.
     let none = RoaringBitmap::new();
@@ -178,12 +176,7 @@ fn table(module: &Module, uses: Vec<&mut RoaringBitmap>) -> ModuleTable {
         }
         methods.optimize();
     }
-    let labels =
-        order.iter().map(|&method| all_labels.labels.get_mut(method).map(std::mem::take).unwrap_or_default()).collect();
-    let table = MethodTable::new(
-        &order.iter().map(|&method| all[method]).collect(),
-        &Labels { files: all_labels.files, labels },
-    );
+    let table = MethodTable::new(&order.iter().map(|&method| all[method]).collect(), &all_labels.select(&order));
     ModuleTable {
         key: module.key.clone(),
         place: module.place.clone(),

@@ -10,7 +10,7 @@ libfuzzer_sys::fuzz_target!(|body: &[u8]| {
         impact.tables.inputs.unpack();
         for module in &impact.tables.modules {
             module.table.methods();
-            module.table.label_index();
+            module.table.labels();
         }
     }
 });

@@ -1,7 +1,8 @@
 //! The methods that differ between two builds of a module.
 
 use testimpact_schemas::MethodId;
-use testimpact_schemas::manifest::{Described, Manifest, Method, Positions, position};
+use testimpact_schemas::labels::Described;
+use testimpact_schemas::manifest::{Manifest, Method, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason};
 
 const NAMELESS: Described =
@@ -20,7 +21,7 @@ pub fn changed_methods(old: Option<&Manifest>, new: Option<&Manifest>) -> Vec<Me
     let [old_methods, new_methods] =
         [old, new].map(|manifest| manifest.and_then(|it| it.table.methods_once()).unwrap_or_default());
     let describe = |manifest: Option<&Manifest>, methods: &[Method], kind: &dyn Fn(&Method) -> Option<ChangeKind>| {
-        let labels = std::cell::LazyCell::new(|| manifest.map(|it| it.table.label_index()).unwrap_or_default());
+        let labels = std::cell::LazyCell::new(|| manifest.map(|it| it.table.labels()).unwrap_or_default());
         let changes = methods.iter().enumerate().filter_map(|(index, method)| {
             let kind = kind(method)?;
             Some(MethodChange {

@@ -3,9 +3,11 @@
 use roaring::RoaringBitmap;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use testimpact_schemas::impact::{History, ModuleTable, Record, Tables, TestHistory};
 use testimpact_schemas::input::{Input, Salt};
-use testimpact_schemas::manifest::{LabelIndex, Manifest, Positions, position};
+use testimpact_schemas::labels::Labels;
+use testimpact_schemas::manifest::{Manifest, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason, ReasonKind};
 use testimpact_schemas::{Digest, MethodId, ModuleKey, Stamp};
 
@@ -57,7 +59,7 @@ pub struct Judge<'a> {
     world: &'a dyn World,
     history: &'a History,
     changes: FxHashMap<(Stamp, Part), Changes>,
-    labels: FxHashMap<ModuleKey, LabelIndex>,
+    labels: FxHashMap<ModuleKey, Arc<Labels>>,
 }
 
 fn parts(record: &Record, subject: Subject) -> impl Iterator<Item = (Part, &RoaringBitmap)> {
@@ -145,7 +147,7 @@ impl<'a> Judge<'a> {
         let reasons = changes.reasons.insert(FxHashMap::default());
         let Some(manifest) = self.world.manifest(module) else {
             let gone = Reason { change: Some(ChangeKind::Removed), ..Reason::new(ReasonKind::File, &module.key) };
-            let labels = module.table.label_index();
+            let labels = module.table.labels();
             let whole = self.world.changed_without_module(MethodId::REST);
             let named = |bit: u32| {
                 labels.describe(bit as usize).filter(|_| !whole).map(|it| Reason::method(it, Some(ChangeKind::Changed)))
@@ -159,8 +161,8 @@ impl<'a> Judge<'a> {
         if self.labels.len() > 2 {
             self.labels.clear();
         }
-        let labels = self.labels.entry(module.key.clone()).or_insert_with(|| manifest.table.label_index());
-        let old_labels = std::cell::LazyCell::new(|| module.table.label_index());
+        let labels = self.labels.entry(module.key.clone()).or_insert_with(|| manifest.table.labels());
+        let old_labels = std::cell::LazyCell::new(|| module.table.labels());
         for bit in &changes.bits {
             let reason = match position(new, old[bit as usize].id) {
                 Some(index) => labels

@@ -6,7 +6,8 @@ use roaring::RoaringBitmap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use testimpact_schemas::impact::{History, ModuleTable, Record, Tables};
-use testimpact_schemas::manifest::{Described, Manifest};
+use testimpact_schemas::labels::Described;
+use testimpact_schemas::manifest::Manifest;
 use testimpact_schemas::report::{ChangeKind, Reason};
 use testimpact_schemas::{MethodId, Place, Stamp};
 
@@ -70,7 +71,7 @@ pub fn methods_where<'a, T>(
 ) -> Vec<(MethodId, T)> {
     let mut found = Vec::new();
     for manifest in manifests {
-        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.label_index());
+        let (methods, labels) = (manifest.table.methods_once().unwrap_or_default(), manifest.table.labels());
         found.extend(
             methods.iter().enumerate().filter_map(|(index, method)| Some((method.id, pick(labels.describe(index)?)?))),
         );

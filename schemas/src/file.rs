@@ -1,11 +1,11 @@
 //! The envelope of every stored file, and the only place that knows bincode. See docs/formats.md.
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use std::borrow::Cow;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use xxhash_rust::xxh3::xxh3_128;
 
 pub const FORMAT: u32 = 1;
@@ -122,25 +122,59 @@ pub fn write<T: Stored>(path: &Path, value: &T, durability: Durability) -> io::R
 }
 
 /// A large part of a file, decoded only when somebody asks for it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Deserialize)]
 #[serde(bound = "")]
 pub struct Packed<T> {
     compressed: bool,
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
     #[serde(skip)]
-    value: OnceLock<Option<T>>,
+    value: OnceLock<Option<Arc<T>>>,
+    /// There are no `bytes`: the value is encoded whenever it is written.
+    #[serde(skip)]
+    is_deferred: bool,
+}
+
+fn pack<T: Serialize>(value: &T, compressed: bool) -> Vec<u8> {
+    let bytes = encode(value);
+    if compressed { zstd::bulk::compress(&bytes, 1).expect("compressing in memory cannot fail") } else { bytes }
+}
+
+impl<T: Serialize> Serialize for Packed<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let packed = self.deferred_value().map(|value| pack(&**value, self.compressed));
+        (self.compressed, serde_bytes::Bytes::new(packed.as_ref().unwrap_or(&self.bytes))).serialize(serializer)
+    }
+}
+
+impl<T> Packed<T> {
+    fn deferred_value(&self) -> Option<&Arc<T>> {
+        self.value.get()?.as_ref().filter(|_| self.is_deferred)
+    }
 }
 
 impl<T: Serialize + DeserializeOwned> Packed<T> {
     /// For digests, which do not compress.
     pub fn plain(value: &T) -> Packed<T> {
-        Packed { compressed: false, bytes: encode(value), value: OnceLock::new() }
+        Packed { compressed: false, bytes: pack(value, false), value: OnceLock::new(), is_deferred: false }
     }
 
     pub fn compressed(value: &T) -> Packed<T> {
-        let bytes = zstd::bulk::compress(&encode(value), 1).expect("compressing in memory cannot fail");
-        Packed { compressed: true, bytes, value: OnceLock::new() }
+        Packed::compressed_as(value)
+    }
+
+    /// From a borrowed value that encodes as a `T` does.
+    pub(crate) fn compressed_as(value: &impl Serialize) -> Packed<T> {
+        Packed { compressed: true, bytes: pack(value, true), value: OnceLock::new(), is_deferred: false }
+    }
+
+    /// For a value that is needed sooner than its bytes.
+    pub fn deferred(value: T) -> Packed<T> {
+        Packed { compressed: false, bytes: Vec::new(), value: Some(Arc::new(value)).into(), is_deferred: true }
+    }
+
+    pub(crate) fn deferred_compressed(value: T) -> Packed<T> {
+        Packed { compressed: true, ..Packed::deferred(value) }
     }
 
     /// Decodes without keeping the result. `None` if the bytes are not a `T`.
@@ -148,7 +182,15 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
         decode(&self.encoded()?).ok()
     }
 
+    /// As [`Packed::unpack`], but shares a value that is at hand.
+    pub(crate) fn share(&self) -> Option<Arc<T>> {
+        self.value.get().cloned().unwrap_or_else(|| self.unpack().map(Arc::new))
+    }
+
     pub(crate) fn encoded(&self) -> Option<Cow<'_, [u8]>> {
+        if let Some(value) = self.deferred_value() {
+            return Some(Cow::Owned(encode(&**value)));
+        }
         if !self.compressed {
             return Some(Cow::Borrowed(&self.bytes));
         }
@@ -159,7 +201,7 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
     }
 
     pub fn get(&self) -> Option<&T> {
-        self.value.get_or_init(|| self.unpack()).as_ref()
+        self.value.get_or_init(|| self.unpack().map(Arc::new)).as_deref()
     }
 }
 
@@ -187,6 +229,13 @@ mod tests {
             bytes[at] ^= 1u8 << bit;
             prop_assert!(matches!(unseal::<Note>(&bytes), Err(FileError::Damaged(_))));
         }
+    }
+
+    #[test]
+    fn a_deferred_value_is_written_like_any_other() {
+        let numbers = Vec::from_iter(0..1000u32);
+        assert_eq!(encode(&Packed::deferred(numbers.clone())), encode(&Packed::plain(&numbers)));
+        assert_eq!(encode(&Packed::deferred_compressed(numbers.clone())), encode(&Packed::compressed(&numbers)));
     }
 
     #[test]

@@ -5,6 +5,7 @@ pub mod file;
 pub mod ids;
 pub mod impact;
 pub mod input;
+pub mod labels;
 pub mod manifest;
 pub mod place;
 pub mod plan;

@@ -1,9 +1,11 @@
 //! The methods of one build of one module.
 
-use crate::file::{Packed, decode_borrowed};
-use crate::{Digest, Hasher, MethodId, Place, Root};
-use serde::{Deserialize, Serialize};
+use crate::file::Packed;
+use crate::labels::{Labels, PackedLabels};
+use crate::{Digest, Hasher, MethodId};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// Which source positions a test could have seen. Code is full of them, for panics, and a comment shifts them all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -51,68 +53,16 @@ impl Method {
     }
 }
 
-/// What people call a method, and where its source is.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Label {
-    pub name: String,
-    /// An index into [`Labels::files`].
-    pub file: Option<u32>,
-    pub line: u32,
-}
-
-/// One label for each method of a table, in the same order.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Labels {
-    pub files: Vec<Place>,
-    pub labels: Vec<Label>,
-}
-
-/// A method as it is shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Described<'a> {
-    pub file: Option<&'a Place>,
-    pub line: u32,
-    pub name: &'a str,
-}
-
-/// [`Labels`] for looking up. The names stay where they were unpacked, as few of them are ever wanted.
-#[derive(Default)]
-pub struct LabelIndex {
-    encoded: Vec<u8>,
-    files: Vec<Place>,
-    labels: Vec<(Range<usize>, Option<u32>, u32)>,
-}
-
-impl LabelIndex {
-    fn new(encoded: Vec<u8>) -> Option<LabelIndex> {
-        type BorrowedLabel<'a> = (&'a [u8], Option<u32>, u32);
-        let (files, labels): (Vec<Place>, Vec<BorrowedLabel>) = decode_borrowed(&encoded)?;
-        let locate = |(name, file, line): BorrowedLabel| {
-            let start = name.as_ptr().addr() - encoded.as_ptr().addr();
-            (start..start + name.len(), file, line)
-        };
-        let labels = labels.into_iter().map(locate).collect();
-        Some(LabelIndex { encoded, files, labels })
-    }
-
-    /// `None` if the name was not kept.
-    pub fn describe(&self, index: usize) -> Option<Described<'_>> {
-        let (name, file, line) = self.labels.get(index).filter(|label| !label.0.is_empty())?.clone();
-        let file = file.and_then(|file| self.files.get(file as usize));
-        Some(Described { file, line, name: str::from_utf8(&self.encoded[name]).ok()? })
-    }
-}
-
 /// Methods and their labels, each decoded on first use.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct MethodTable {
     methods: Packed<Vec<Method>>,
-    labels: Packed<Labels>,
+    labels: PackedLabels,
 }
 
 impl MethodTable {
     pub fn new(methods: &Vec<Method>, labels: &Labels) -> MethodTable {
-        MethodTable { methods: Packed::plain(methods), labels: Packed::compressed(labels) }
+        MethodTable { methods: Packed::plain(methods), labels: PackedLabels::Stored(labels.pack()) }
     }
 
     /// `None` if the table is unreadable, which callers must take to mean "changed".
@@ -122,24 +72,17 @@ impl MethodTable {
 
     /// The methods, for one pass that should not keep them in memory.
     pub fn methods_once(&self) -> Option<Vec<Method>> {
-        self.methods.unpack()
+        self.methods.share().map(Arc::unwrap_or_clone)
     }
 
     pub(crate) fn drop_foreign_names(&mut self) {
-        let Labels { files, mut labels } = self.labels_once();
-        let is_foreign = |label: &&mut Label| {
-            label.file.and_then(|file| files.get(file as usize)).is_some_and(|file| file.root != Root::Project)
-        };
-        labels.iter_mut().filter(is_foreign).for_each(|label| *label = Label::default());
-        self.labels = Packed::compressed(&Labels { files, labels });
+        let mut labels = Arc::unwrap_or_clone(self.labels());
+        labels.drop_foreign_names();
+        self.labels = PackedLabels::Stored(labels.pack());
     }
 
-    pub fn label_index(&self) -> LabelIndex {
-        self.labels.encoded().and_then(|encoded| LabelIndex::new(encoded.into_owned())).unwrap_or_default()
-    }
-
-    /// The labels, for one pass that should not keep them in memory.
-    pub fn labels_once(&self) -> Labels {
+    /// They are not kept in memory for the next call.
+    pub fn labels(&self) -> Arc<Labels> {
         self.labels.unpack().unwrap_or_default()
     }
 }
@@ -153,13 +96,28 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    pub fn new(methods: &Vec<Method>, labels: &Labels) -> Manifest {
+    pub fn new(methods: Vec<Method>, labels: Labels) -> Manifest {
         debug_assert!(methods.is_sorted_by(|a, b| a.id < b.id));
         let mut id = Hasher::default();
-        for method in methods {
+        for method in &methods {
             method.digests.iter().fold(id.number(method.id.0), |id, digest| id.digest(*digest));
         }
-        Manifest { id: id.finish(), table: MethodTable::new(methods, labels) }
+        let labels = PackedLabels::Shared(Packed::deferred_compressed(labels));
+        Manifest { id: id.finish(), table: MethodTable { methods: Packed::deferred(methods), labels } }
+    }
+}
+
+/// For `#[serde(with)]` in a cache, whose layout is free: it spares spelling out each name for every method that has it.
+pub mod cached {
+    use super::*;
+
+    pub fn serialize<S: Serializer>(Manifest { id, table }: &Manifest, serializer: S) -> Result<S::Ok, S::Error> {
+        (id, &table.methods, table.labels.shared()).serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Manifest, D::Error> {
+        let (id, methods, labels) = Deserialize::deserialize(deserializer)?;
+        Ok(Manifest { id, table: MethodTable { methods, labels: PackedLabels::Shared(labels) } })
     }
 }
 

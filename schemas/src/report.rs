@@ -2,7 +2,7 @@
 
 use crate::impact::Outcome;
 use crate::input::{Input, View};
-use crate::manifest::Described;
+use crate::labels::Described;
 use crate::{Configuration, Digest, ModuleKey, TestId, TestKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -8,9 +8,10 @@ use anyhow::{Result, anyhow};
 use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
 use testimpact_schemas::Stamp;
 use testimpact_schemas::impact::{History, Record, TestResult};
-use testimpact_schemas::manifest::LabelIndex;
+use testimpact_schemas::labels::Labels;
 use testimpact_schemas::report::{ExportedInput, ExportedMethod, ExportedTest, SCHEMA, Test};
 use testimpact_store::Scope;
 
@@ -93,7 +94,7 @@ fn exported(
     history: &History,
     result: &TestResult,
     record: &Record,
-    labels: &mut HashMap<(Stamp, u32), LabelIndex>,
+    labels: &mut HashMap<(Stamp, u32), Arc<Labels>>,
 ) -> ExportedTest {
     let mut exported = ExportedTest { test, methods: Vec::new(), inputs: Vec::new() };
     let Some(tables) = history.tables.get(&result.run) else { return exported };
@@ -105,7 +106,7 @@ fn exported(
         .iter()
         .filter_map(|(index, reached)| Some((*index, reached, tables.modules.get(*index as usize)?)))
     {
-        let labels = labels.entry((result.run, index)).or_insert_with(|| module.table.label_index());
+        let labels = labels.entry((result.run, index)).or_insert_with(|| module.table.labels());
         exported.methods.extend(reached.iter().filter_map(|bit| {
             let (method, label) = (module.table.methods()?.get(bit as usize)?, labels.describe(bit as usize)?);
             let (path, line) = (label.file.map(ToString::to_string), Some(label.line).filter(|&line| line > 0));

@@ -44,9 +44,10 @@ pub fn run(args: &Args) -> Result<Exit> {
     let modules = current.inputs.modules.all();
     let manifests: Vec<_> = modules.iter().filter_map(|module| module.manifest()).collect();
     let Some(mut found) = who_reaches(&target, &manifests, &recorded.history) else {
-        let labels = manifests.iter().flat_map(|manifest| manifest.table.labels_once().labels);
-        let names: BTreeSet<_> = labels.filter(|label| label.file.is_some()).map(|label| label.name).collect();
-        let mut error = unknown("method or file", &args.subject, names.iter().map(String::as_str));
+        let labels: Vec<_> = manifests.iter().map(|manifest| manifest.table.labels()).collect();
+        let methods = labels.iter().flat_map(|labels| labels.described()).filter(|method| method.file.is_some());
+        let names: BTreeSet<_> = methods.map(|method| method.name).collect();
+        let mut error = unknown("method or file", &args.subject, names.into_iter());
         error.0 += "\nA function that no test program calls, or that was inlined, is in no program; `coverage` lists those too.";
         return Err(error.into());
     };

@@ -128,6 +128,10 @@ impl<'a> Code<'a> {
         self.functions.iter().enumerate().map(|(index, function)| (FunctionIndex(index as u32), function))
     }
 
+    pub fn par_indexes(&self) -> impl IndexedParallelIterator<Item = FunctionIndex> {
+        (0..self.functions.len() as u32).into_par_iter().map(FunctionIndex)
+    }
+
     /// The functions whose names pass `test`, which is tried once for each name.
     pub fn named(&self, test: impl Fn(&Name) -> bool) -> impl Iterator<Item = (FunctionIndex, &Function<'a>)> {
         self.outline.names.passing(test).into_iter().map(|index| (index, &self[index]))

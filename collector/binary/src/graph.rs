@@ -41,71 +41,82 @@ pub struct Node<'a> {
     pub edges: &'a [Edge],
 }
 
-/// A digest for each node. `names` holds a digest to stand for a node wherever it is referred to, and may be shorter
-/// than `nodes`. Two nodes get the same digest only if nothing that they reach tells them apart.
-pub fn digests(nodes: &[Node], names: &[Option<Digest>], positions: Positions) -> Vec<Digest> {
-    let mut walk = Walk {
-        nodes,
-        names,
-        positions,
-        digests: vec![Digest::default(); nodes.len()],
-        low: vec![UNSEEN; nodes.len()],
-        open: Vec::new(),
-    };
-    let mut path = Vec::new();
-    for root in 0..nodes.len() {
-        if walk.low[root] == UNSEEN {
-            walk.search(root, &mut path);
-        }
-    }
-    walk.digests
-}
+const UNSEEN: u32 = u32::MAX - 1;
+const DONE: u32 = u32::MAX;
 
-const UNSEEN: usize = usize::MAX - 1;
-const DONE: usize = usize::MAX;
-
-/// Tarjan's search for strongly connected components, with a stack of its own since chains of data can be long.
-struct Walk<'a> {
+/// Two nodes get the same digest only if nothing that they reach tells them apart.
+///
+/// They come from Tarjan's search for strongly connected components, with a stack of its own since chains of data can be
+/// long. The search passes over named nodes: no digest depends on theirs.
+pub struct Digests<'a> {
     nodes: &'a [Node<'a>],
     names: &'a [Option<Digest>],
     positions: Positions,
-    digests: Vec<Digest>,
+    /// What stands for each node wherever it is referred to: its name, or else its digest.
+    stand_ins: Vec<Digest>,
     /// For an open node, the lowest place in `open` that it is known to reach.
-    low: Vec<usize>,
+    low: Vec<u32>,
     open: Vec<usize>,
 }
 
-impl Walk<'_> {
-    fn name(&self, node: usize) -> Option<Digest> {
-        self.names.get(node).copied().flatten()
+impl<'a> Digests<'a> {
+    /// Covers all that `roots`, which have no names, reach. `names` may be shorter than `nodes`.
+    pub fn new(
+        nodes: &'a [Node],
+        names: &'a [Option<Digest>],
+        positions: Positions,
+        roots: impl Iterator<Item = usize>,
+    ) -> Digests<'a> {
+        let each = || names.iter().copied().chain(std::iter::repeat_n(None, nodes.len() - names.len()));
+        let mut digests = Digests {
+            nodes,
+            names,
+            positions,
+            stand_ins: each().map(Option::unwrap_or_default).collect(),
+            low: each().map(|name| if name.is_some() { DONE } else { UNSEEN }).collect(),
+            open: Vec::new(),
+        };
+        let mut path = Vec::new();
+        for root in roots {
+            if digests.low[root] == UNSEEN {
+                digests.search(root, &mut path);
+            }
+        }
+        digests
     }
 
-    fn search(&mut self, root: usize, path: &mut Vec<(usize, usize, usize)>) {
+    /// Covers every node.
+    pub fn of_all(nodes: &'a [Node], names: &'a [Option<Digest>], positions: Positions) -> Digests<'a> {
+        // Data comes last, and once that is done most functions need no search.
+        Digests::new(nodes, names, positions, (0..nodes.len()).rev())
+    }
+
+    pub fn get(&self, node: usize) -> Digest {
+        if self.names.get(node).is_some_and(Option::is_some) { self.digest_of(node) } else { self.stand_ins[node] }
+    }
+
+    fn search(&mut self, root: usize, path: &mut Vec<(usize, u32, &'a [Edge])>) {
         let mut entering = Some(root);
         loop {
             if let Some(node) = entering.take() {
-                self.low[node] = self.open.len();
-                path.push((node, self.open.len(), 0));
+                self.low[node] = self.open.len() as u32;
+                path.push((node, self.low[node], self.nodes[node].edges));
                 self.open.push(node);
             }
-            let Some((node, place, next_edge)) = path.last_mut() else { return };
-            let (node, place) = (*node, *place);
-            if let Some(edge) = self.nodes[node].edges.get(*next_edge) {
-                let to = edge.to.get();
-                let followed = self.name(to).is_none() && edge.counts_at(self.positions);
-                if followed && self.low[to] == UNSEEN {
-                    entering = Some(to);
-                    continue;
+            let Some((node, place, edges)) = path.last_mut() else { return };
+            while let Some((edge, rest)) = edges.split_first() {
+                let low = if edge.counts_at(self.positions) { self.low[edge.to.get()] } else { DONE };
+                if low == UNSEEN {
+                    entering = Some(edge.to.get());
+                    break;
                 }
-                if followed {
-                    self.low[node] = self.low[node].min(self.low[to]);
-                }
-                *next_edge += 1;
-                continue;
+                (self.low[*node], *edges) = (self.low[*node].min(low), rest);
             }
-            path.pop();
-            if self.low[node] == place {
-                self.close(place);
+            if entering.is_none() {
+                if self.low[*node] == *place {
+                    self.close(*place as usize);
+                }
+                path.pop();
             }
         }
     }
@@ -117,7 +128,7 @@ impl Walk<'_> {
             digest.digest(position);
         }
         for edge in self.nodes[node].edges.iter().filter(|edge| edge.counts_at(self.positions)) {
-            digest.digest(self.name(edge.to.get()).unwrap_or(self.digests[edge.to.get()]));
+            digest.digest(self.stand_ins[edge.to.get()]);
         }
         digest.finish()
     }
@@ -126,14 +137,14 @@ impl Walk<'_> {
     /// more of them come apart; then each also takes in the whole.
     fn close(&mut self, place: usize) {
         if let [only] = self.open[place..] {
-            self.digests[only] = self.digest_of(only);
+            self.stand_ins[only] = self.digest_of(only);
         } else {
             let members = &self.open[place..];
             let mut distinct = Vec::new();
             loop {
                 let mut refined: Vec<_> = members.iter().map(|&member| self.digest_of(member)).collect();
                 for (&member, &digest) in members.iter().zip(&refined) {
-                    self.digests[member] = digest;
+                    self.stand_ins[member] = digest;
                 }
                 refined.sort_unstable();
                 refined.dedup();
@@ -143,7 +154,7 @@ impl Walk<'_> {
             }
             let whole = Digest::unordered(distinct);
             for &member in members {
-                self.digests[member] = Hasher::default().digest(self.digests[member]).digest(whole).finish();
+                self.stand_ins[member] = Hasher::default().digest(self.stand_ins[member]).digest(whole).finish();
             }
         }
         for member in self.open.drain(place..) {
@@ -170,6 +181,11 @@ mod tests {
         nodes
     }
 
+    fn digests(nodes: &[Node]) -> Vec<Digest> {
+        let digests = Digests::of_all(nodes, &[], Positions::All);
+        (0..nodes.len()).map(|node| digests.get(node)).collect()
+    }
+
     fn reaches(nodes: &[Node], from: usize, goal: usize) -> bool {
         let mut seen = vec![from];
         for index in 0.. {
@@ -189,14 +205,14 @@ mod tests {
             edited: prop::sample::Index,
         ) {
             let (mut nodes, last) = (graph(&shape, |index| index), shape.len() - 1);
-            let before = digests(&nodes, &[], Positions::All);
-            let mut mirrored = digests(&graph(&shape, |index| last - index), &[], Positions::All);
+            let before = digests(&nodes);
+            let mut mirrored = digests(&graph(&shape, |index| last - index));
             mirrored.reverse();
             prop_assert_eq!(&before, &mirrored);
 
             let edited = edited.index(nodes.len());
             nodes[edited].content = Digest(99);
-            for (node, after) in digests(&nodes, &[], Positions::All).into_iter().enumerate() {
+            for (node, after) in digests(&nodes).into_iter().enumerate() {
                 prop_assert_eq!(after != before[node], reaches(&nodes, node, edited));
             }
         }

@@ -17,7 +17,9 @@ mod functions;
 mod graph;
 mod identity;
 mod inlined;
+mod labels;
 mod links;
+mod lists;
 mod meanings;
 mod names;
 mod objects;
@@ -45,12 +47,13 @@ pub use x86::probe::{ProbedCode, Trampolines};
 
 use serde::{Deserialize, Serialize};
 use testimpact_schemas::file::Packed;
-use testimpact_schemas::manifest::{Label, Labels, Manifest, Method};
+use testimpact_schemas::manifest::{self, Manifest, Method};
 use testimpact_schemas::{Digest, MethodId, Roots};
 
 /// Everything learnt from one build of one module.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Analysis {
+    #[serde(with = "manifest::cached")]
     pub manifest: Manifest,
     pub plan: Packed<ProbePlan>,
     /// The mangled symbols that it exports, which another module could export too.
@@ -60,12 +63,9 @@ pub struct Analysis {
 impl Analysis {
     /// For a module that counts as one method.
     pub fn opaque(digest: Digest, why: &str) -> Analysis {
-        let labels = Labels {
-            files: Vec::new(),
-            labels: vec![Label { name: format!("(the whole program: {why})"), ..Label::default() }],
-        };
+        let method = Method { id: MethodId::REST, digests: [digest; 3] };
         Analysis {
-            manifest: Manifest::new(&vec![Method { id: MethodId::REST, digests: [digest; 3] }], &labels),
+            manifest: Manifest::new(vec![method], labels::single(&format!("(the whole program: {why})"))),
             plan: Packed::plain(&ProbePlan::without_probes()),
             exports: Vec::new(),
         }
@@ -80,7 +80,9 @@ struct Phases<'a> {
     code: &'a functions::Code<'a>,
     extents: &'a extents::Extents<'a>,
     links: &'a links::Links<'a>,
-    methods: &'a identity::Methods,
+    referrers: &'a links::Referrers,
+    sites: plan::Sites,
+    methods: identity::Methods,
 }
 
 /// The module, and what `last` makes of the phases unless it has to count as one method.
@@ -88,7 +90,7 @@ fn with_phases<'a, T>(
     program: &'a [u8],
     debug: Option<&'a [u8]>,
     roots: &Roots,
-    last: impl FnOnce(&Phases) -> T,
+    last: impl FnOnce(Phases) -> T,
 ) -> Result<(elf::Elf<'a>, Option<T>), ElfError> {
     let (arena, dwarf) = (&arena::Arena::default(), &debug::DebugInfo::load(debug.unwrap_or(program)));
     let read_symbols = || {
@@ -104,8 +106,14 @@ fn with_phases<'a, T>(
         registration::split(elf, dwarf, &mut code, arena);
         let extents = &extents::Extents::find(elf, &code);
         let links = &mut links::Links::build(elf, &code, extents, roots, arena);
-        let methods = &identity::Methods::name(elf, &code, links, sources);
-        last(&Phases { elf, dwarf, sources, code: &code, extents, links, methods })
+        let (naming, referrers) = &rayon::join(
+            || identity::Naming::new(&code, links, sources),
+            || links::Referrers::new(links, code.functions.len()),
+        );
+        naming.name_tokens(links, referrers);
+        let (sites, methods) =
+            rayon::join(|| plan::Sites::make(elf, &code, links, sources, referrers), || naming.methods(links));
+        last(Phases { elf, dwarf, sources, code: &code, extents, links, referrers, sites, methods })
     });
     Ok((elf, made))
 }
@@ -113,10 +121,11 @@ fn with_phases<'a, T>(
 /// Finds the methods of `program`. `debug` is its separate debug file, if it has one.
 pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<Analysis, ElfError> {
     let roots = &roots.embedded();
-    let (elf, analysis) = with_phases(program, debug, roots, |Phases { elf, code, links, methods, .. }| {
-        let plan = || Packed::plain(&ProbePlan::make(elf, code, links, methods));
-        let (plan, manifest) = rayon::join(plan, || Manifest::new(&methods.methods, &methods.labels));
-        Analysis { plan, manifest, exports: Vec::new() }
+    let (elf, analysis) = with_phases(program, debug, roots, |phases| {
+        let Phases { elf, sources, code, links, referrers, sites, methods, .. } = phases;
+        let plan = || ProbePlan::make(elf, code, links, referrers, sites, &methods.of_function);
+        let (plan, labels) = rayon::join(plan, || labels::of(&methods.models, elf, code, sources));
+        Analysis { plan: Packed::deferred(plan), manifest: Manifest::new(methods.methods, labels), exports: Vec::new() }
     })?;
     let why = if elf.relocates_text { "the loader rewrites its code" } else { "it has no symbols" };
     Ok(Analysis {

@@ -58,6 +58,10 @@ impl<'a> Outline<'a> {
         outline
     }
 
+    pub fn start(&self, function: FunctionIndex) -> Address {
+        self.starts.address(function.get())
+    }
+
     pub fn starting_at(&self, address: Address) -> Option<FunctionIndex> {
         let (index, offset) = self.starts.floor_and_offset(address)?;
         (offset == 0).then_some(FunctionIndex(index as u32))

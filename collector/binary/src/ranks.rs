@@ -30,6 +30,10 @@ impl Ranks {
         Ranks { addresses, shift, buckets }
     }
 
+    pub fn address(&self, index: usize) -> Address {
+        self.addresses[index]
+    }
+
     /// The index of the last address that is not above `address`.
     #[inline]
     pub fn floor(&self, address: Address) -> Option<usize> {

@@ -32,7 +32,7 @@ pub struct StateUse {
 }
 
 impl StateUse {
-    pub(crate) fn find(&Phases { elf, dwarf, sources, code, extents, links, methods }: &Phases) -> StateUse {
+    pub(crate) fn find(Phases { elf, dwarf, sources, code, extents, links, methods, .. }: Phases) -> StateUse {
         let is_own = |index: FunctionIndex, function: &Function| match sources.file(index) {
             Some(file) => file.root != Root::CargoHome && !["usr", "rustc", "rust"].iter().any(|top| file.root == Root::System && file.path().starts_with(top)),
             None => function.origin != Origin::Precompiled && !function.name.text.starts_with('_') && !function.name.may_be_precompiled(),

@@ -2,7 +2,10 @@
 //! address is an edge.
 
 mod code;
+mod referrers;
 mod rest;
+
+pub use referrers::Referrers;
 
 use crate::arena::Arena;
 use crate::callsite::Callsite;

@@ -1,25 +1,21 @@
 //! What to probe in a module, and what the methods that ran say of a process.
 
-mod lists;
-mod referrers;
 mod signs;
 mod sites;
 
 use crate::elf::{Elf, ElfError};
 use crate::functions::Code;
 use crate::graph::NodeIndex;
-use crate::identity::Methods;
-use crate::links::Links;
+use crate::links::{Links, Referrers};
 use crate::meanings::Meaning;
 use crate::origins::Origin;
 use crate::outline::FunctionIndex;
 use crate::x86::arguments::uses_third_argument;
 use crate::x86::probe::{self, ProbedCode, Trampolines};
-use referrers::Referrers;
 use roaring::RoaringBitmap;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
-use sites::Sites;
+pub(crate) use sites::Sites;
 use testimpact_schemas::manifest::Positions;
 
 /// The index of [`testimpact_schemas::MethodId::REST`].
@@ -63,12 +59,19 @@ impl ProbePlan {
         ProbePlan { walk_environment: rest.clone(), ensure_folder: rest, ..ProbePlan::default() }
     }
 
-    pub(crate) fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods) -> ProbePlan {
-        let method = |function: FunctionIndex| methods.of_function[function.0 as usize];
+    /// `methods` has each function's index in the manifest.
+    pub(crate) fn make(
+        elf: &Elf,
+        code: &Code,
+        links: &Links,
+        referrers: &Referrers,
+        sites: Sites,
+        methods: &[u32],
+    ) -> ProbePlan {
+        let method = |function: FunctionIndex| methods[function.get()];
         let named = |meaning| code.named(|name| name.means(meaning)).map(|it| method(it.0)).collect();
-        let referrers = Referrers::new(links, code.functions.len());
         let mut plan = ProbePlan {
-            sites: Sites::make(elf, code, links, methods, &referrers),
+            sites: sites.numbered(methods),
             panic: named(Meaning::StartsPanic),
             print_panic_backtrace: named(Meaning::PrintsPanicBacktrace),
             resolve_backtrace: named(Meaning::ResolvesOwnBacktrace),

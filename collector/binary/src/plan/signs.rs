@@ -3,10 +3,10 @@
 
 use crate::elf::{Elf, Segment};
 use crate::functions::{Code, Function};
-use crate::identity::Methods;
 use crate::links::Links;
 use crate::origins::Origin;
 use crate::outline::FunctionIndex;
+use crate::sources::Sources;
 use crate::x86::probe::{self, JUMP};
 use rayon::prelude::*;
 use rustc_hash::FxHashSet;
@@ -23,14 +23,14 @@ pub enum Sign {
     Referrers,
 }
 
-pub fn of_each(elf: &Elf, code: &Code, links: &Links, methods: &Methods, exported: &FxHashSet<Address>) -> Vec<Sign> {
+pub fn of_each(elf: &Elf, code: &Code, links: &Links, sources: &Sources, exported: &FxHashSet<Address>) -> Vec<Sign> {
     let (known, segment) = (known_callers(code, links), probe::probed_segment(elf));
     let sign = |(index, function): (usize, &Function)| {
         let index = FunctionIndex(index as u32);
         let has_room = code.outline.pieces[index.get()].1 >= JUMP && !links.notes.entered_under_jump.contains(&index);
         if function.only_registers || !has_room || !segment.is_some_and(|it| can_probe(&it, function)) {
             Sign::Referrers
-        } else if is_plain_library_code(function, index, methods)
+        } else if is_plain_library_code(function, index, sources)
             && !exported.contains(&function.symbol.start)
             && match known[index.0 as usize] {
                 Callers::Sure => true,
@@ -58,9 +58,9 @@ enum Callers {
 
 fn known_callers(code: &Code, links: &Links) -> Vec<Callers> {
     let mut known = vec![Callers::None; code.functions.len()];
-    let mut surely_called_by = vec![usize::MAX; links.nodes.len()];
-    for (from, node) in links.nodes.iter().enumerate() {
-        let is_literal = code.functions.get(from).is_some_and(|it| it.origin == Origin::Literal);
+    let mut surely_called_by = vec![u32::MAX; links.nodes.len()];
+    for (node, from) in links.nodes.iter().zip(0..) {
+        let is_literal = code.functions.get(from as usize).is_some_and(|it| it.origin == Origin::Literal);
         node.edges.iter().filter(|it| it.is_sure_call).for_each(|it| surely_called_by[it.to.get()] = from);
         for to in node.edges.iter().map(|it| it.to.get()).filter(|&to| to < code.functions.len()) {
             known[to] = known[to].max(match is_literal {
@@ -75,9 +75,8 @@ fn known_callers(code: &Code, links: &Links) -> Vec<Callers> {
 
 /// A panic can come between a caller and its call. So the project's own functions, whose coverage we report, and those
 /// that tell us what a test did, keep their probes.
-fn is_plain_library_code(function: &Function, index: FunctionIndex, methods: &Methods) -> bool {
-    let file = || methods.labels.labels[methods.of_function[index.0 as usize] as usize].file;
-    let is_elsewhere = || file().is_some_and(|file| methods.labels.files[file as usize].root == Root::CargoHome);
+fn is_plain_library_code(function: &Function, index: FunctionIndex, sources: &Sources) -> bool {
+    let is_elsewhere = || sources.file(index).is_some_and(|file| file.root == Root::CargoHome);
     function.origin == Origin::Literal
         && !function.name.means_anything()
         && (function.name.is_standard() || is_elsewhere())

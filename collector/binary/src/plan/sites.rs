@@ -1,15 +1,14 @@
 //! Where the probes go, and how a map of counters becomes the set of methods that ran.
 
 use super::REST;
-use super::lists::Lists;
-use super::referrers::Referrers;
 use super::signs::{self, Sign};
 use crate::elf::Elf;
 use crate::functions::Code;
 use crate::graph::NodeIndex;
-use crate::identity::Methods;
-use crate::links::Links;
+use crate::links::{Links, Referrers};
+use crate::lists::Lists;
 use crate::outline::FunctionIndex;
+use crate::sources::Sources;
 use crate::x86::probe::{COUNTER, Trampolines};
 use crate::x86::scan::Usage;
 use roaring::RoaringBitmap;
@@ -24,7 +23,7 @@ pub struct Sites {
     entries: Vec<Address>,
     /// How many of them need one. A server needs all, as a caller may have been entered before the test began.
     needed: usize,
-    /// Each function's index in the manifest.
+    /// Each function's index: in the code and, once [`Sites::numbered`], in the manifest.
     methods: Vec<u32>,
     /// For each function, those that count as run with it.
     implied: Lists,
@@ -33,10 +32,10 @@ pub struct Sites {
 }
 
 impl Sites {
-    pub fn make(elf: &Elf, code: &Code, links: &Links, methods: &Methods, referrers: &Referrers) -> Sites {
+    pub fn make(elf: &Elf, code: &Code, links: &Links, sources: &Sources, referrers: &Referrers) -> Sites {
         let exported: FxHashSet<_> = elf.dynamic.iter().filter_map(|symbol| symbol.address).collect();
         let (signs, mut order) = rayon::join(
-            || signs::of_each(elf, code, links, methods, &exported),
+            || signs::of_each(elf, code, links, sources, &exported),
             || call_order(links, code.functions.len()),
         );
         let sign = |function: FunctionIndex| signs[function.0 as usize];
@@ -80,12 +79,18 @@ impl Sites {
         let place = |function: FunctionIndex| places[function.0 as usize];
         let probed = &order[..order.partition_point(|&it| sign(it) != Sign::Referrers)];
         Sites {
-            entries: probed.iter().map(|&it| code[it].symbol.start).collect(),
+            entries: probed.iter().map(|&it| code.outline.start(it)).collect(),
             needed: probed.partition_point(|&it| sign(it) == Sign::Probe),
-            methods: order.iter().map(|it| methods.of_function[it.0 as usize]).collect(),
+            methods: order.iter().map(|it| it.0).collect(),
             implied: Lists::new(order.len(), implied.iter().map(|&(cause, effect)| (place(cause), place(effect)))),
             always: always.into_iter().map(place).collect(),
         }
+    }
+
+    /// `methods` has each function's index in the manifest.
+    pub fn numbered(mut self, methods: &[u32]) -> Sites {
+        self.methods.iter_mut().for_each(|function| *function = methods[*function as usize]);
+        self
     }
 
     /// Entry `n` counts in the map's `n`th counter.
@@ -129,11 +134,15 @@ impl Sites {
 /// Each function comes just before what it is the first to lead to, and so beside those that run with it.
 fn call_order(links: &Links, functions: usize) -> Vec<FunctionIndex> {
     let (mut order, mut seen) = (Vec::with_capacity(functions), vec![false; links.nodes.len()]);
-    let mut pending: Vec<_> = (0..functions as u32).rev().map(NodeIndex).collect();
-    while let Some(node) = pending.pop() {
-        if !std::mem::replace(&mut seen[node.get()], true) {
-            order.extend((node.get() < functions).then_some(FunctionIndex(node.0)));
-            pending.extend(links.nodes[node.get()].edges.iter().rev().map(|it| it.to).filter(|it| !seen[it.get()]));
+    // A node's edges are looked up when it is queued, so that the cache misses of several overlap.
+    let (with_edges, mut pending) = (|node: NodeIndex| (node, links.nodes[node.get()].edges), Vec::new());
+    for first in (0..functions as u32).map(NodeIndex) {
+        pending.push(with_edges(first));
+        while let Some((node, edges)) = pending.pop() {
+            if !std::mem::replace(&mut seen[node.get()], true) {
+                order.extend((node.get() < functions).then_some(FunctionIndex(node.0)));
+                pending.extend(edges.iter().rev().map(|it| it.to).filter(|it| !seen[it.get()]).map(with_edges));
+            }
         }
     }
     order

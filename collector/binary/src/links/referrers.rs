@@ -1,8 +1,8 @@
 //! The graph's edges, backwards.
 
-use super::lists::Lists;
+use super::Links;
 use crate::graph::NodeIndex;
-use crate::links::Links;
+use crate::lists::Lists;
 use crate::outline::FunctionIndex;
 use rustc_hash::FxHashSet;
 
