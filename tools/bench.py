@@ -46,7 +46,8 @@ def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: i
     original, ratios = edited.read_bytes(), []
     with tempfile.TemporaryDirectory() as scratch:
         ends, runner, starts = clock_builds(Path(scratch)), Path(scratch, "runner"), Path(scratch, "runner.starts")
-        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\ndate +%s.%N >> "$0.starts"; exit 1\n')
+        # It starts the program on no test first, as that is when we make the probes.
+        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\n"$1" --exact ""\ndate +%s.%N >> "$0.starts"; exit 1\n')
         runner.chmod(0o755)
         environment = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER": str(runner)}
         try:

@@ -4,9 +4,10 @@
 //! along. So any version bump shuffles the frames. Renumbering every offset would hide a write that moved to another
 //! field of something passed by address, so a frame is cut only where objects are known to meet.
 
+use super::common::Common;
 use super::moves::{Direction, Move, RAX, RCX, RSP};
 use crate::inlined::{Inlined, Variable};
-use iced_x86::{Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
@@ -38,10 +39,8 @@ pub struct Frame<'a> {
     inlined: &'a Inlined,
     uses: Vec<SlotUse>,
     hand_overs: Vec<HandOver>,
-    /// Just past the last instruction that never runs on into the next.
-    dead_end: Address,
-    /// The blocks that only a jump or the unwinder can enter, and that start by moving a register.
-    pads: Vec<Address>,
+    /// Just past each instruction that never runs on into the next: only a jump or the unwinder comes there.
+    dead_ends: Vec<Address>,
     size: i64,
 }
 
@@ -66,8 +65,7 @@ impl<'a> Frame<'a> {
             inlined,
             uses: Vec::with_capacity(128),
             hand_overs: Vec::new(),
-            dead_end: Address(0),
-            pads: Vec::new(),
+            dead_ends: Vec::with_capacity(64),
             size: 0,
         }
     }
@@ -85,14 +83,32 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The instruction at `at` has `bytes` of the function's.
+    pub fn common(&mut self, common: Common, at: Address, bytes: Range<usize>) {
+        match common {
+            Common::Branch(FlowControl::UnconditionalBranch, target) => {
+                self.dead_ends.push(at + bytes.len() as u64);
+                self.jump(at, bytes, target);
+            }
+            Common::Return => self.dead_ends.push(at + bytes.len() as u64),
+            _ => {}
+        }
+    }
+
+    fn jump(&mut self, at: Address, bytes: Range<usize>, target: Address) {
+        if let Some(stores) = self.uses.len().checked_sub(2)
+            && self.uses[stores + 1].instruction.end == at
+            && moves_exception(&self.uses[stores..], Direction::Store)
+        {
+            self.hand_overs.push(HandOver { stores, field: bytes.start + 1..bytes.end, target });
+        }
+    }
+
     /// Any other instruction. It is at `offset` in the function's bytes. `field` says where its displacement is.
     pub fn step(&mut self, instruction: &Instruction, offset: usize, field: impl FnOnce() -> Range<usize>) {
-        use Mnemonic::{Jmp, Mov, Ret, Sub, Ud2};
+        use Mnemonic::{Jmp, Ret, Sub, Ud2};
         let (at, mnemonic) = (Address(instruction.ip()), instruction.mnemonic());
-        if matches!(mnemonic, Jmp | Ret | Ud2) {
-            self.dead_end = Address(instruction.next_ip());
-        }
-        self.pads.extend((mnemonic == Mov && at == self.dead_end).then_some(at));
+        self.dead_ends.extend(matches!(mnemonic, Jmp | Ret | Ud2).then_some(Address(instruction.next_ip())));
         if instruction.memory_base() == Register::RSP && instruction.memory_displ_size() > 0 {
             let is_exact = instruction.memory_index() == Register::None && mnemonic != Mnemonic::Lea;
             self.uses.push(SlotUse {
@@ -104,14 +120,8 @@ impl<'a> Frame<'a> {
             });
         } else if mnemonic == Sub && instruction.op0_register() == Register::RSP {
             self.size = self.size.wrapping_add(instruction.try_immediate(1).unwrap_or(0) as i64);
-        } else if mnemonic == Jmp
-            && instruction.op0_kind() == OpKind::NearBranch64
-            && let Some(stores) = self.uses.len().checked_sub(2)
-            && self.uses[stores + 1].instruction.end == at
-            && moves_exception(&self.uses[stores..], Direction::Store)
-        {
-            let (field, target) = (offset + 1..offset + instruction.len(), Address(instruction.near_branch_target()));
-            self.hand_overs.push(HandOver { stores, field, target });
+        } else if mnemonic == Jmp && instruction.op0_kind() == OpKind::NearBranch64 {
+            self.jump(at, offset..offset + instruction.len(), Address(instruction.near_branch_target()));
         }
     }
 
@@ -167,9 +177,10 @@ impl<'a> Frame<'a> {
         let stored = |&pad: &Address| {
             let first =
                 self.uses.binary_search_by_key(&(pad + TAKES_EXCEPTION.len() as u64), |it| it.instruction.start);
-            pair(first.ok()?, Direction::Store).filter(|_| code[(pad - start) as usize..].starts_with(&TAKES_EXCEPTION))
+            pair(first.ok()?, Direction::Store)
         };
-        let mut holders: Vec<_> = self.pads.iter().filter_map(stored).collect();
+        let pads = self.dead_ends.iter().filter(|&&end| code[(end - start) as usize..].starts_with(&TAKES_EXCEPTION));
+        let mut holders: Vec<_> = pads.filter_map(stored).collect();
         // Where several pads meet, it is spilled and passed on first.
         let passing = |it: &HandOver| {
             let loads = it.stores.checked_sub(2)?;

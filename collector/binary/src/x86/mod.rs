@@ -1,6 +1,7 @@
 //! All that knows the instruction set.
 
 pub mod arguments;
+mod common;
 mod course;
 mod frame;
 pub mod getenv;

@@ -3,6 +3,7 @@
 //! The stub counts the call in the shared map, runs the instructions that the jump displaced, and jumps back.
 //! After 2,048 calls it restores the entry with one store, so hot code runs at full speed.
 
+use super::common::past_inert;
 use super::decoder;
 use crate::elf::{Elf, ElfError, Segment};
 use iced_x86::{FlowControl, Instruction, Register};
@@ -125,7 +126,8 @@ impl Assembler {
 
 /// Whether the instructions at the start of a function can move to a stub.
 pub fn can_displace(code: &[u8], entry: Address) -> bool {
-    Assembler::new(entry).displaced(code, entry).is_some()
+    (JUMP as usize..=code.len()).contains(&past_inert(code, 0..JUMP as usize))
+        || Assembler::new(entry).displaced(code, entry).is_some()
 }
 
 /// The one segment that gets probes, if stubs can reach all of the module.
