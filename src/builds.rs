@@ -129,7 +129,7 @@ pub fn of_commit(workspace: &Workspace, catalog: &Catalog, git: &Git, commit: &s
         anyhow!("commit {commit:.9} does not build here; choose another revision, or mend this: {error}")
     })?;
     let copy = Workspace { project, options, ..workspace.clone() };
-    let current = copy.analyse(built, SystemTime::now())?;
+    let current = copy.analyse(built, SystemTime::now(), &Default::default())?;
     // A program that does not build is only missing from the comparison, which counts it as changed.
     _ = copy.add_programs(&current);
     let tracked = exported.iter().filter_map(|path| Some(path.strip_prefix(&git.prefix).ok()?.to_owned())).collect();

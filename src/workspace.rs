@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::SystemTime;
-use testimpact_collector::{Ignored, Inputs, Modules, Tests, discover};
+use testimpact_collector::{Ignored, Inputs, Modules, Opened, Tests, discover};
 use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, System, cargo};
 use testimpact_schemas::impact::History;
 use testimpact_schemas::settings::Settings;
@@ -134,36 +134,42 @@ impl Workspace {
         self.inputs(&[], &self.project.usual_roots(&self.options, &self.settings))
     }
 
+    /// Analyses each program that is finished while others are still being built.
     fn build_with(&self, options: &BuildOptions) -> Result<Current> {
-        let started = SystemTime::now();
-        let mut built = self.build_and_analyse_meanwhile(options)?;
-        if built.suites.is_empty() && self.project.system == System::Custom {
-            Known::add_collected_suites(self, &mut built);
-        }
-        self.analyse(built, started)
-    }
-
-    /// Fills the cache of analyses with each program that is finished while others are still being built.
-    fn build_and_analyse_meanwhile(&self, options: &BuildOptions) -> Result<Built, HarnessError> {
+        let (started, opened) = (SystemTime::now(), &Opened::default());
         let ((linked, queue), has_ended) = (mpsc::channel(), &AtomicBool::new(false));
         let queue = &Mutex::new(queue);
         let next = || queue.lock().ok()?.recv().ok().filter(|_| !has_ended.load(Ordering::Relaxed));
-        let work = move || std::iter::from_fn(next).for_each(|(module, roots)| _ = self.inputs(&[module], &roots));
+        let work = move || {
+            std::iter::from_fn(next).for_each(|(module, roots)| _ = self.load_modules(&[module], &roots, opened))
+        };
         std::thread::scope(move |scope| {
             (0..Modules::AT_ONCE).for_each(|_| _ = scope.spawn(work));
             let built = self.project.build(options, &self.settings, &|module, roots| _ = linked.send((module, roots)));
             has_ended.store(true, Ordering::Relaxed);
-            built
+            let mut built = built?;
+            if built.suites.is_empty() && self.project.system == System::Custom {
+                Known::add_collected_suites(self, &mut built);
+            }
+            self.analyse(built, started, opened)
         })
     }
 
-    pub fn analyse(&self, built: Built, started: SystemTime) -> Result<Current> {
-        let inputs = self.inputs(&built.modules, &built.roots);
+    pub fn analyse(&self, built: Built, started: SystemTime, opened: &Opened) -> Result<Current> {
+        let inputs = self.inputs_of(self.load_modules(&built.modules, &built.roots, opened));
         let tests = discover(built.suites, &inputs, self.ignored)?;
         Ok(Current { inputs, tests, libraries: built.libraries, consulted: built.consulted, started })
     }
 
     pub fn inputs(&self, modules: &[ModuleFile], roots: &Roots) -> Inputs {
+        self.inputs_of(self.load_modules(modules, roots, &Opened::default()))
+    }
+
+    fn inputs_of(&self, modules: Modules) -> Inputs {
+        Inputs::new(modules, self.settings.clone(), self.store.folder.clone())
+    }
+
+    fn load_modules(&self, modules: &[ModuleFile], roots: &Roots, opened: &Opened) -> Modules {
         let build = roots.folder(Root::Build);
         // A project that is built among its sources keeps the cache with the state, where git does not see it.
         let apart = build != Path::new("/") && build != roots.folder(Root::Project) && build.is_dir();
@@ -172,11 +178,7 @@ impl Workspace {
             _ = self.store.create();
         }
         let cache = if apart { build.join(testimpact_harness::CACHE_FOLDER) } else { self.store.folder.join("cache") };
-        Inputs::new(
-            Modules::load(modules, roots, cache, &self.settings.not_collected),
-            self.settings.clone(),
-            self.store.folder.clone(),
-        )
+        Modules::load(modules, roots, cache, &self.settings.not_collected, opened)
     }
 
     /// Builds the project, and reads the store meanwhile.

@@ -1,7 +1,8 @@
 //! The present digest of any input. Recording and selecting both come here, so they cannot disagree.
 
 use crate::digests::{FileDigests, hash_file};
-use crate::modules::{Module, Modules};
+use crate::module::Module;
+use crate::modules::Modules;
 use crate::stamp::FileStamp;
 use crate::variables;
 use rayon::prelude::*;

@@ -1,7 +1,7 @@
 //! What all the observed tests of one run share: the modules' probed code, and facts about other programs.
 
 use crate::inputs::Inputs;
-use crate::modules::Module;
+use crate::module::Module;
 use crate::stamp::FileStamp;
 use rustc_hash::FxHashMap;
 use std::ffi::OsStr;
@@ -43,7 +43,7 @@ pub struct Observer<'a> {
 }
 
 fn share(code: ProbedCode) -> Option<Arc<SharedCode>> {
-    SharedCode::new(code.layout, &code.text, &code.stubs).ok().map(Arc::new)
+    SharedCode::new(code.layout, |offset, piece| code.read_text(offset, piece), &code.stubs).ok().map(Arc::new)
 }
 
 impl<'a> Observer<'a> {

@@ -1,6 +1,6 @@
 //! Gathers a run's results into an impact file.
 
-use crate::modules::Module;
+use crate::module::Module;
 use crate::observer::Observer;
 use crate::services;
 use crate::session::Footprint;

@@ -24,7 +24,13 @@ pub fn self_test() -> Result<(), String> {
     worker.prepare().map_err(|why| format!("{why}. Until then tests run, but are not recorded"))?;
 
     let module = ModuleFile { key: ModuleKey("testimpact".into()), path: program.clone(), has_hashed_name: false };
-    let modules = Modules::load(&[module], &Roots::default(), scratch.path().join("cache"), &Names::default());
+    let modules = Modules::load(
+        &[module],
+        &Roots::default(),
+        scratch.path().join("cache"),
+        &Names::default(),
+        &Default::default(),
+    );
     let inputs = Inputs::new(modules, Default::default(), scratch.path().to_owned());
     let observer = Observer::new(&inputs);
     let mut session = Session::new(&observer, Scratch::default(), SpareMaps::default());

@@ -3,7 +3,7 @@
 //! Time is cut into spells, wherever a test opens or closes. A test gets its own spells, the start-up, and each earlier
 //! spell that can have left something which it reads. When in doubt, it gets the credit.
 
-use crate::modules::Module;
+use crate::module::Module;
 use crate::session::Footprint;
 use crate::stamp::FileStamp;
 use roaring::RoaringBitmap;

@@ -1,7 +1,7 @@
 //! Turns what a session has seen into the methods and inputs that its test depended on.
 
 use super::Session;
-use crate::modules::Module;
+use crate::module::Module;
 use crate::variables;
 use roaring::RoaringBitmap;
 use std::collections::BTreeMap;

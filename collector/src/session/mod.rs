@@ -6,7 +6,7 @@ mod probing;
 pub use footprint::Footprint;
 pub use probing::SpareMaps;
 
-use crate::modules::Module;
+use crate::module::Module;
 use crate::observer::Observer;
 use crate::paths::{PathLog, Scratch};
 use crate::searches::Searches;

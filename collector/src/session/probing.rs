@@ -1,7 +1,7 @@
 //! Maps probes into each of the project's programs and libraries as it is loaded, and reads them afterwards.
 
 use super::Session;
-use crate::modules::Module;
+use crate::module::Module;
 use crate::stamp::FileStamp;
 use roaring::RoaringBitmap;
 use std::sync::Arc;

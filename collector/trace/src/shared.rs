@@ -46,11 +46,18 @@ pub struct SharedCode {
 }
 
 impl SharedCode {
-    pub fn new(layout: ProbeLayout, text: &[u8], stubs: &[u8]) -> io::Result<SharedCode> {
+    /// `read_text` fills a piece of the text, given its offset.
+    pub fn new(layout: ProbeLayout, read_text: impl Fn(u64, &mut [u8]), stubs: &[u8]) -> io::Result<SharedCode> {
+        const PIECE: u64 = 128 << 10;
         let file = memory_file("testimpact-code", layout.text.length + layout.stubs.length)?;
         // Kernels before 6.1 refuse, and are only slower.
         _ = use_huge_pages(&file, layout.text.length + stubs.len() as u64);
-        file.write_all_at(text, 0)?;
+        let mut buffer = vec![0; layout.text.length.min(PIECE) as usize];
+        for offset in (0..layout.text.length).step_by(PIECE as usize) {
+            let piece = &mut buffer[..(layout.text.length - offset).min(PIECE) as usize];
+            read_text(offset, piece);
+            file.write_all_at(piece, offset)?;
+        }
         file.write_all_at(stubs, layout.text.length)?;
         Ok(SharedCode { file, layout })
     }

@@ -134,7 +134,7 @@ impl ProbePlan {
     }
 
     /// The probed code of the program that this plan was made from. `None` if it has no probes.
-    pub fn probe(&self, program: &[u8], trampolines: Trampolines) -> Result<Option<ProbedCode>, ElfError> {
+    pub fn probe<'a>(&self, program: &'a [u8], trampolines: Trampolines) -> Result<Option<ProbedCode<'a>>, ElfError> {
         self.has_probes().then(|| probe::probe(program, self.sites.entries(trampolines), trampolines)).transpose()
     }
 

@@ -3,7 +3,7 @@
 //! The log starts with a 32-bit cursor and a 32-bit overflow flag. A hash table follows, whose entries hold a name's
 //! hash, how often it was asked for, and where its text is. The texts come last.
 
-use super::probe::{Assembler, ProbedCode, lay_out, patch_entry};
+use super::probe::{Assembler, ProbedCode, lay_out};
 use super::scan::scan;
 use crate::elf::Elf;
 use std::ffi::{CStr, OsStr, OsString};
@@ -57,21 +57,21 @@ unsafe extern "C" {
 }
 
 /// The probed page of a library that defines `getenv`. Its map is a [`VariableLog`].
-pub fn hook_getenv(library: &[u8]) -> Option<ProbedCode> {
+pub fn hook_getenv(library: &[u8]) -> Option<ProbedCode<'_>> {
     let elf = Elf::outline(library).ok()?;
     let getenv = elf.dynamic.iter().find(|symbol| symbol.name == b"getenv")?;
     let entry = getenv.address?;
     if scan(&elf, entry..entry + getenv.size, None, &mut Default::default()).branches_under_jump {
         return None;
     }
-    let (layout, mut text) = lay_out(&elf, &[entry], 1, LOG_SIZE as u64)?;
-    let mut stubs = Assembler::new(layout.stubs.address);
+    let mut code = lay_out(&elf, &[entry], 1, LOG_SIZE as u64)?;
+    let (layout, mut stubs) = (code.layout, Assembler::new(code.layout.stubs.address));
     stubs.bytes.extend(testimpact_logger);
-    patch_entry(&mut text, &layout, entry, stubs.here())?;
+    code.jumps[0].1 = stubs.here();
     stubs.relative(&[0x4c, 0x8d, 0x1d], layout.map.address, &[]); // lea r11, [log]
     stubs.relative(&[0xe8], layout.stubs.address, &[]); // call logger
     stubs.displaced(elf.bytes_at(entry), entry)?;
-    Some(ProbedCode { layout, text, stubs: stubs.bytes })
+    Some(ProbedCode { stubs: stubs.bytes, ..code })
 }
 
 pub struct VariableLog<'a>(pub &'a [u8]);

@@ -17,6 +17,8 @@ pub const COUNTER: usize = 2;
 const STEP: u8 = 16;
 /// The most that a stub and the code that retires it can take.
 const STUB_LIMIT: u64 = 96;
+/// The last instruction that a jump overwrites can be 15 bytes long.
+const DISPLACED_LIMIT: usize = JUMP as usize - 1 + 15;
 const CACHE_LINE: u64 = 64;
 /// The space beside a library or below a fixed-address program is taken, so their stubs go this far away.
 const FAR: u64 = 0x5000_0000;
@@ -28,11 +30,33 @@ pub enum Trampolines {
     Lasting,
 }
 
-pub struct ProbedCode {
+pub struct ProbedCode<'a> {
     pub layout: ProbeLayout,
-    pub text: Vec<u8>,
     /// May be shorter than its pages.
     pub stubs: Vec<u8>,
+    /// Likewise, at the end of the file.
+    pub(super) original: &'a [u8],
+    /// Each entry with its stub, sorted.
+    pub(super) jumps: Vec<(Address, Address)>,
+}
+
+impl ProbedCode<'_> {
+    /// The code with its jumps, from `offset` in the layout's text. A piece at a time stays in the processor's cache.
+    pub fn read_text(&self, offset: u64, piece: &mut [u8]) {
+        let original = self.original.get(offset as usize..).unwrap_or_default();
+        let (copied, rest) = piece.split_at_mut(original.len().min(piece.len()));
+        copied.copy_from_slice(&original[..copied.len()]);
+        rest.fill(0);
+        let start = |entry: Address| (entry - self.layout.text.address).wrapping_sub(offset) as i64;
+        let first = self.jumps.partition_point(|&(entry, _)| start(entry) <= -(JUMP as i64));
+        let length = piece.len() as i64;
+        for &(entry, stub) in self.jumps[first..].iter().take_while(|jump| start(jump.0) < length) {
+            let jump = [0xe9].into_iter().chain(((stub - (entry + JUMP)) as u32).to_le_bytes());
+            jump.zip(start(entry)..)
+                .filter(|(_, at)| (0..length).contains(at))
+                .for_each(|(byte, at)| piece[at as usize] = byte);
+        }
+    }
 }
 
 /// Machine code under construction at a known address.
@@ -65,6 +89,11 @@ impl Assembler {
     /// The instructions that a jump at `entry` overwrites, then a jump to those that follow them.
     /// `None` if they cannot run anywhere else.
     pub fn displaced(&mut self, code: &[u8], entry: Address) -> Option<()> {
+        if let Some(start) = inert_start(code) {
+            self.bytes.extend_from_slice(start);
+            self.jump(entry + start.len() as u64);
+            return Some(());
+        }
         let mut decoder = decoder(code, entry);
         while decoder.ip() < entry.0 + JUMP {
             let offset = decoder.position();
@@ -124,10 +153,14 @@ impl Assembler {
     }
 }
 
+/// The instructions that a jump would overwrite, if they can be copied as they are, as most can.
+fn inert_start(code: &[u8]) -> Option<&[u8]> {
+    code.get(..past_inert(code, 0..JUMP as usize)).filter(|start| start.len() >= JUMP as usize)
+}
+
 /// Whether the instructions at the start of a function can move to a stub.
 pub fn can_displace(code: &[u8], entry: Address) -> bool {
-    (JUMP as usize..=code.len()).contains(&past_inert(code, 0..JUMP as usize))
-        || Assembler::new(entry).displaced(code, entry).is_some()
+    inert_start(code).is_some() || Assembler::new(entry).displaced(code, entry).is_some()
 }
 
 /// The one segment that gets probes, if stubs can reach all of the module.
@@ -137,16 +170,16 @@ pub fn probed_segment(elf: &Elf) -> Option<Segment> {
     elf.segments.iter().filter(|it| it.executable && within_reach).max_by_key(|it| it.file_size).copied()
 }
 
-/// The pages of code that hold `sites`, and free addresses for stubs and a map of the given sizes.
-pub(super) fn lay_out(elf: &Elf, sites: &[Address], stubs: u64, map: u64) -> Option<(ProbeLayout, Vec<u8>)> {
+/// The pages of code that hold the sorted `sites`, and free addresses for stubs and a map of the given sizes. Each
+/// site jumps to the start of the stubs until it is told otherwise.
+pub(super) fn lay_out<'a>(elf: &Elf<'a>, sites: &[Address], stubs: u64, map: u64) -> Option<ProbedCode<'a>> {
     let segment = probed_segment(elf)?;
     let (start, end) = (page_floor(sites.first()?.0), page_ceil(sites.last()?.0.checked_add(8)?));
     let end = end.min(page_ceil(segment.address.0 + segment.file_size));
     let offset = segment.offset.checked_add(start)?.checked_sub(segment.address.0)?;
     let original = elf.bytes.get(offset as usize..)?;
-    let length = end.checked_sub(start)?;
-    let mut text = original[..original.len().min(length as usize)].to_vec();
-    text.resize(length as usize, 0);
+    let length = end.checked_sub(start).filter(|_| sites[sites.len() - 1].0 + JUMP <= end)?;
+    let original = &original[..original.len().min(length as usize)];
     let (stubs, map) = (page_ceil(stubs), page_ceil(map));
     let base = Address(page_floor(elf.image().start.0));
     let stubs_address = match (elf.fixed_address, elf.interpreter.is_some() && elf.is_pie) {
@@ -159,46 +192,44 @@ pub(super) fn lay_out(elf: &Elf, sites: &[Address], stubs: u64, map: u64) -> Opt
         stubs: Pages { address: stubs_address, length: stubs },
         map: Pages { address: stubs_address + stubs, length: map },
     };
-    Some((layout, text))
-}
-
-pub(super) fn patch_entry(text: &mut [u8], layout: &ProbeLayout, entry: Address, stub: Address) -> Option<()> {
-    let offset = (entry - layout.text.address) as usize;
-    let distance = ((stub - (entry + JUMP)) as u32).to_le_bytes();
-    text.get_mut(offset..offset + JUMP as usize)?.copy_from_slice(&[
-        0xe9,
-        distance[0],
-        distance[1],
-        distance[2],
-        distance[3],
-    ]);
-    Some(())
+    Some(ProbedCode {
+        layout,
+        stubs: Vec::new(),
+        original,
+        jumps: sites.iter().map(|&it| (it, stubs_address)).collect(),
+    })
 }
 
 /// Probes `sites`. Site `n` counts in the map's `n`th counter.
-pub fn probe(program: &[u8], sites: &[Address], trampolines: Trampolines) -> Result<ProbedCode, ElfError> {
+pub fn probe<'a>(program: &'a [u8], sites: &[Address], trampolines: Trampolines) -> Result<ProbedCode<'a>, ElfError> {
     probe_sites(&Elf::outline(program)?, sites, trampolines).ok_or(ElfError::Layout)
 }
 
-fn probe_sites(elf: &Elf, sites: &[Address], trampolines: Trampolines) -> Option<ProbedCode> {
+fn probe_sites<'a>(elf: &Elf<'a>, sites: &[Address], trampolines: Trampolines) -> Option<ProbedCode<'a>> {
     const RETIRE_SIZE: u64 = 33;
     let count = sites.len() as u64;
     let mut sorted: Vec<_> = sites.iter().copied().zip(0..).collect();
     sorted.sort_unstable();
     let (sorted, numbers): (Vec<_>, Vec<usize>) = sorted.into_iter().unzip();
-    let mut windows = vec![None; sites.len()];
-    if trampolines == Trampolines::Retiring {
-        numbers.into_iter().enumerate().for_each(|(place, number)| windows[number] = restorable_word(&sorted, place));
+    let mut code = lay_out(elf, &sorted, count * STUB_LIMIT, count * COUNTER as u64)?;
+    let (layout, original) = (code.layout, code.original);
+    let from = |address: Address| original.get((address - layout.text.address) as usize..).unwrap_or_default();
+    // The code is read in the order of its addresses, which is kind to the cache.
+    let mut starts = vec![(0, None, [0; DISPLACED_LIMIT]); sites.len()];
+    for (place, number) in numbers.into_iter().enumerate() {
+        let window = restorable_word(&sorted, place).filter(|_| trampolines == Trampolines::Retiring);
+        let (start, own) =
+            (&mut starts[number], elf.bytes_in(&(sorted[place]..sorted[place] + DISPLACED_LIMIT as u64)));
+        (start.0, start.1) = (place, window.and_then(|at| Some((at, *from(at).first_chunk::<8>()?))));
+        start.2[..own.len()].copy_from_slice(own);
     }
-    let (layout, mut text) = lay_out(elf, &sorted, count * STUB_LIMIT, count * COUNTER as u64)?;
     // The code that retires stubs is rarely run, so it keeps to pages of its own.
     let mut retiring = Assembler::new(layout.stubs.address);
     let mut stubs = Assembler::new(layout.stubs.address + count * RETIRE_SIZE);
-    for (index, (&entry, window)) in sites.iter().zip(windows).enumerate() {
-        let (stub, counter) = (stubs.here(), layout.map.address + (index * COUNTER) as u64);
-        let original =
-            window.and_then(|at| Some((at, *text.get((at - layout.text.address) as usize..)?.first_chunk::<8>()?)));
-        if let Some((window, original)) = original {
+    for (index, (&entry, (place, window, start))) in sites.iter().zip(starts).enumerate() {
+        code.jumps[place].1 = stubs.here();
+        let counter = layout.map.address + (index * COUNTER) as u64;
+        if let Some((window, original)) = window {
             stubs.relative(&[0x66, 0x83, 0x05], counter, &[STEP]); // add word [counter], STEP
             stubs.relative(&[0x0f, 0x88], retiring.here(), &[]); // js retire
             retiring.bytes.extend([0x50, 0x48, 0xb8]); // push rax; movabs rax, original
@@ -214,13 +245,12 @@ fn probe_sites(elf: &Elf, sites: &[Address], trampolines: Trampolines) -> Option
             stubs.bytes.extend([0x75, 0x07]); // jne past the next
             stubs.relative(&[0xc6, 0x05], counter, &[0x01]); // mov byte [counter], 1
         }
-        stubs.displaced(elf.bytes_at(entry), entry)?;
-        patch_entry(&mut text, &layout, entry, stub)?;
+        stubs.displaced(&start, entry)?;
     }
     let mut bytes = retiring.bytes;
     bytes.resize((count * RETIRE_SIZE) as usize, 0xcc);
     bytes.extend(stubs.bytes);
-    (bytes.len() as u64 <= layout.stubs.length).then_some(ProbedCode { layout, text, stubs: bytes })
+    (bytes.len() as u64 <= layout.stubs.length).then_some(ProbedCode { stubs: bytes, ..code })
 }
 
 /// Eight bytes that cover a site's jump, touch no other, and lie in one cache line, where a store is atomic.
