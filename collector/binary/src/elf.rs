@@ -392,8 +392,13 @@ impl<'a> Elf<'a> {
         self.bytes_at(address).first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
     }
 
+    /// An index into `pointers`.
+    pub fn pointer_index(&self, slot: Address) -> Option<usize> {
+        self.slots.index_of(slot)
+    }
+
     pub fn pointer_at(&self, slot: Address) -> Option<Pointee<'a>> {
-        self.slots.floor_and_offset(slot).filter(|(_, offset)| *offset == 0).map(|(index, _)| self.pointers[index].1)
+        self.pointer_index(slot).map(|index| self.pointers[index].1)
     }
 
     pub fn local_pointer_at(&self, slot: Address) -> Option<Address> {

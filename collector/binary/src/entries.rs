@@ -50,7 +50,7 @@ impl Layout {
         if code == 0 {
             return Some(layout);
         }
-        let abbreviation = unit.abbreviations.get(code.into()).filter(|_| code < 0x80)?;
+        let abbreviation = unit.abbreviations.get(code.into())?;
         let mut stretches = layout.stretches.iter_mut();
         for attribute in abbreviation.attributes() {
             let counts = match (attribute.size(&unit.header), attribute.form()) {
@@ -83,7 +83,9 @@ impl Layout {
 pub fn walk(unit: &Unit, mut visit: impl FnMut(Entry, UnitOffset) -> gimli::Result<()>) -> gimli::Result<()> {
     let first = unit.header.header_size();
     let bytes = unit.header.range_from(UnitOffset(first)..)?.slice();
-    let layouts: Vec<_> = (0..=u8::MAX).map(|code| Layout::of(unit, code)).collect();
+    let mut layouts = [None; 256];
+    let codes = (0..0x80).take_while(|&code| code == 0 || unit.abbreviations.get(code.into()).is_some());
+    codes.for_each(|code: u8| layouts[usize::from(code)] = Layout::of(unit, code));
     let mut at = 0;
     while let Some(&code) = bytes.get(at) {
         let offset = UnitOffset(first + at);

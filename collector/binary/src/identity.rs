@@ -50,6 +50,7 @@ impl Naming {
         let own: Vec<_> = names.par_iter().enumerate().map(method).collect();
         let mut order: Vec<_> = own.iter().zip(0..).map(|(it, index)| (it.id, FunctionIndex(index))).collect();
         order.par_sort_unstable_by_key(|it| it.0);
+        let mut order: Vec<_> = order.par_iter().map(|&(_, function)| (own[function.get()], function)).collect();
 
         let rest = [0, 1, 2].map(|level| {
             let strays = Digest::unordered(links.strays.iter().map(|stray| levels[level].get(stray.get())));
@@ -57,15 +58,15 @@ impl Naming {
         });
         let (mut methods, mut models) = (Vec::with_capacity(own.len() + 1), Vec::with_capacity(own.len()));
         methods.push(Method { id: MethodId::REST, digests: rest });
-        let (mut of_function, digests) = (vec![0; own.len()], |it: &(_, FunctionIndex)| own[it.1.get()].digests);
-        for copies in order.chunk_by_mut(|a, b| a.0 == b.0) {
-            copies.sort_unstable_by_key(|copy| (digests(copy), copy.1));
+        let mut of_function = vec![0; own.len()];
+        for copies in order.chunk_by_mut(|a, b| a.0.id == b.0.id) {
+            copies.sort_unstable_by_key(|copy| (copy.0.digests, copy.1));
             let distinct = |level: usize| {
-                let alike = copies.chunk_by(move |a, b| digests(a)[level] == digests(b)[level]);
-                Digest::unordered(alike.map(|alike| digests(&alike[0])[level]))
+                let alike = copies.chunk_by(move |a, b| a.0.digests[level] == b.0.digests[level]);
+                Digest::unordered(alike.map(|alike| alike[0].0.digests[level]))
             };
             copies.iter().for_each(|copy| of_function[copy.1.get()] = methods.len() as u32);
-            methods.push(Method { id: copies[0].0, digests: [0, 1, 2].map(distinct) });
+            methods.push(Method { digests: [0, 1, 2].map(distinct), ..copies[0].0 });
             models.push(copies[0].1);
         }
         Methods { methods, models, of_function }

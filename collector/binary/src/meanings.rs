@@ -1,6 +1,7 @@
 //! The library functions that tell us something when they run, known by their names.
 
 use aho_corasick::AhoCorasick;
+use aho_corasick::packed::Searcher;
 use std::sync::LazyLock;
 
 /// What a function's name says that it does.
@@ -59,6 +60,11 @@ pub fn meanings(text: &str, is_standard: bool) -> u16 {
         let (signs, meanings): (Vec<_>, _) = signs().unzip();
         (AhoCorasick::new(signs).expect("the signs are few"), meanings)
     });
+    // Most names have no sign, which vector instructions show several times faster.
+    static ANY: LazyLock<Option<Searcher>> = LazyLock::new(|| Searcher::new(signs().map(|sign| sign.0)));
+    if ANY.as_ref().is_some_and(|any| any.find(text).is_none()) {
+        return 0;
+    }
     let found = FINDER.0.find_overlapping_iter(text).map(|it| (it.start(), FINDER.1[it.pattern()]));
     let counts = |&(start, (_, scope)): &(usize, (Meaning, Scope))| match scope {
         Scope::Standard => is_standard && !text.starts_with("core::ptr::"),

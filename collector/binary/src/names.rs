@@ -65,8 +65,9 @@ pub struct Names {
 
 impl Names {
     pub fn read<'a>(count: usize, symbol: impl Fn(usize) -> &'a [u8] + Sync) -> Names {
-        let is_hash =
-            |end: &[u8; 20]| end.starts_with(b"17h") && end[3..19].iter().all(u8::is_ascii_hexdigit) && end[19] == b'E';
+        // Without an early exit, this compiles to vector instructions.
+        let is_hex = |digits: &[u8]| digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit());
+        let is_hash = |end: &[u8; 20]| end.starts_with(b"17h") && is_hex(&end[3..19]) && end[19] == b'E';
         let key = |symbol: &[u8]| match symbol.split_last_chunk() {
             Some((stem, end)) if stem.starts_with(b"_ZN") && is_hash(end) => {
                 Hasher::default().bytes(stem).number(0).finish()
@@ -127,9 +128,10 @@ impl Name {
 
     /// Settles what is asked of a name at every call of its function.
     fn demangled(text: String, scheme: Scheme) -> Name {
+        static DROP: LazyLock<Finder> = LazyLock::new(|| Finder::new("drop_in_place"));
         let name = Name {
             is_cold: text.ends_with(".cold"),
-            drops: text.contains("drop_in_place"),
+            drops: DROP.find(text.as_bytes()).is_some(),
             text,
             scheme,
             wholly_toolchains: false,

@@ -63,8 +63,7 @@ impl<'a> Outline<'a> {
     }
 
     pub fn starting_at(&self, address: Address) -> Option<FunctionIndex> {
-        let (index, offset) = self.starts.floor_and_offset(address)?;
-        (offset == 0).then_some(FunctionIndex(index as u32))
+        Some(FunctionIndex(self.starts.index_of(address)? as u32))
     }
 
     /// The function that holds `address`, or whose filler does, and how far into it that is.

@@ -4,7 +4,7 @@ use crate::elf::THREAD_LOCALS;
 use testimpact_schemas::probe::Address;
 
 /// So that few addresses seldom share a bucket.
-const FEWEST_BUCKETS: u64 = 512;
+const FEWEST_BUCKETS: u64 = 4096;
 
 #[derive(Default)]
 pub struct Ranks {
@@ -39,8 +39,17 @@ impl Ranks {
     pub fn floor(&self, address: Address) -> Option<usize> {
         let offset = address.0.checked_sub(self.addresses.first()?.0)?;
         let bucket = ((offset >> self.shift) as usize).min(self.buckets.len() - 2);
-        let [start, end] = [bucket, bucket + 1].map(|it| self.buckets[it] as usize);
+        let start = self.buckets[bucket] as usize;
+        // Most buckets hold few, which are counted without a branch.
+        if let Some(next) = self.addresses[start..].first_chunk::<3>().filter(|next| next[2] > address) {
+            return Some(start + usize::from(next[0] <= address) + usize::from(next[1] <= address) - 1);
+        }
+        let end = self.buckets[bucket + 1] as usize;
         Some(start + self.addresses[start..end].partition_point(|&it| it <= address) - 1)
+    }
+
+    pub fn index_of(&self, address: Address) -> Option<usize> {
+        self.floor(address).filter(|&index| self.addresses[index] == address)
     }
 
     /// As [`Ranks::floor`], with how far above that address this one is.

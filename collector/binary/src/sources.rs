@@ -111,7 +111,7 @@ fn read_unit<'a>(
     let mut others = FxHashMap::default();
     let [language] = attributes(&unit, UnitOffset(header.header_size()), [gimli::DW_AT_language])?;
     let is_rust = language == Some(AttributeValue::Language(gimli::DW_LANG_Rust));
-    let mut inlined = InlinedReader::default();
+    let (mut inlined, mut names) = (InlinedReader::default(), Vec::new());
     walk(&unit, |entry, offset| {
         if entry != Entry::Function {
             inlined.member(entry, offset);
@@ -125,8 +125,8 @@ fn read_unit<'a>(
         let mut starts = first.into_iter().chain(std::iter::from_fn(|| Some(ranges.as_mut()?.next().ok()??.begin)));
         // The linker leaves functions that it dropped at address 0, where most of them are.
         let Some(first) = starts.next().filter(|&first| first > 1) else { return Ok(()) };
-        let mut source = Source::default();
-        let mut next = found.describe(dwarf, &unit, offset, &mut source)?;
+        let (mut source, mut name) = (Source::default(), None);
+        let mut next = found.describe(dwarf, &unit, offset, &mut source, &mut name)?;
         // An instance names its abstract origin, which names its declaration.
         for _ in 0..3 {
             let Some(offset) = next else { break };
@@ -140,13 +140,17 @@ fn read_unit<'a>(
                     std::collections::hash_map::Entry::Vacant(new) => &*new.insert(dwarf.unit(headers[index])?),
                 }
             };
-            next = found.describe(dwarf, owner, inner, &mut source)?;
+            next = found.describe(dwarf, owner, inner, &mut source, &mut name)?;
         }
-        found.functions.extend([first].into_iter().chain(starts).map(|start| (Address(start), source)));
+        for start in [first].into_iter().chain(starts) {
+            found.functions.push((Address(start), source));
+            names.push(name);
+        }
         inlined.enter(&unit, is_rust.then_some((Address(first), offset)))
     })?;
     inlined.enter(&unit, None)?;
     found.inlined = inlined.found;
+    found.add_arguments(&names);
     if found.files.is_empty() && has_live_code(dwarf, &unit) {
         found.read_first_lines(dwarf, &unit)?;
     }
@@ -163,6 +167,18 @@ impl UnitSources {
             self.files.push(file_path(dwarf, unit, index).unwrap_or_default());
             self.files.len() as u32 - 1
         })
+    }
+
+    /// `names` has one for each function.
+    fn add_arguments(&mut self, names: &[Option<Text>]) {
+        for (functions, names) in self.functions.chunks_mut(64).zip(names.chunks(64)) {
+            // The names are scattered, and this way their cache misses overlap.
+            let starts = names.iter().flatten().flat_map(|name| name.0.iter().step_by(64).take(4));
+            std::hint::black_box(starts.fold(0, |all, byte| all | byte));
+            for ((_, source), name) in functions.iter_mut().zip(names) {
+                source.arguments = name.map(|name| without_impl_numbers(name.bytes()));
+            }
+        }
     }
 
     /// With line tables only, a function's place is the first row of its sequence.
@@ -186,40 +202,41 @@ impl UnitSources {
         unit: &Unit<'a>,
         offset: UnitOffset,
         source: &mut Source,
+        name: &mut Option<Text<'a>>,
     ) -> gimli::Result<Option<gimli::DebugInfoOffset>> {
-        let mut entries = unit.entries_raw(Some(offset))?;
-        let mut next = None;
-        for &specification in entries.read_abbreviation()?.map_or(&[][..], |it| it.attributes()) {
-            let attribute = entries.read_attribute(specification)?;
-            match (attribute.name(), attribute.value()) {
-                (gimli::DW_AT_name, name) if source.arguments.is_none() => {
-                    source.arguments = text(dwarf, unit, name).map(without_impl_numbers);
-                }
-                (gimli::DW_AT_decl_file, AttributeValue::FileIndex(index)) if source.file.is_none() => {
-                    source.file = Some(self.file(dwarf, unit, index));
-                }
-                (gimli::DW_AT_decl_line, line) if source.line == 0 => {
-                    source.line = line.udata_value().unwrap_or(0) as u32
-                }
-                (gimli::DW_AT_specification | gimli::DW_AT_abstract_origin, target) => {
-                    next = match target {
-                        AttributeValue::UnitRef(inner) => inner.to_debug_info_offset(&unit.header),
-                        AttributeValue::DebugInfoRef(outer) => Some(outer),
-                        _ => None,
-                    }
-                }
-                _ => {}
-            }
+        use gimli::{DW_AT_abstract_origin, DW_AT_decl_file, DW_AT_decl_line, DW_AT_name, DW_AT_specification};
+        let wanted = [DW_AT_name, DW_AT_decl_file, DW_AT_decl_line, DW_AT_specification, DW_AT_abstract_origin];
+        let [own_name, file, line, specification, origin] = attributes(unit, offset, wanted)?;
+        *name = name.or_else(|| Text::of(dwarf, unit, own_name?));
+        if let (None, Some(AttributeValue::FileIndex(index))) = (source.file, file) {
+            source.file = Some(self.file(dwarf, unit, index));
         }
-        Ok(next)
+        if source.line == 0 {
+            source.line = line.and_then(|line| line.udata_value()).unwrap_or(0) as u32;
+        }
+        Ok(match origin.or(specification) {
+            Some(AttributeValue::UnitRef(inner)) => inner.to_debug_info_offset(&unit.header),
+            Some(AttributeValue::DebugInfoRef(outer)) => Some(outer),
+            _ => None,
+        })
     }
 }
 
-/// gimli looks for a string's end byte by byte, and generic names are long.
-fn text<'a>(dwarf: &Dwarf<'a>, unit: &Unit<'a>, value: AttributeValue<Bytes<'a>>) -> Option<&'a [u8]> {
-    let AttributeValue::DebugStrRef(offset) = value else { return Some(dwarf.attr_string(unit, value).ok()?.slice()) };
-    let rest = dwarf.debug_str.reader().slice().get(offset.0..)?;
-    Some(&rest[..memchr::memchr(0, rest)?])
+/// Bytes that start with a string. gimli would look for its end at once, and byte by byte.
+#[derive(Clone, Copy)]
+struct Text<'a>(&'a [u8]);
+
+impl<'a> Text<'a> {
+    fn of(dwarf: &Dwarf<'a>, unit: &Unit<'a>, value: AttributeValue<Bytes<'a>>) -> Option<Text<'a>> {
+        match value {
+            AttributeValue::DebugStrRef(offset) => dwarf.debug_str.reader().slice().get(offset.0..).map(Text),
+            _ => Some(Text(dwarf.attr_string(unit, value).ok()?.slice())),
+        }
+    }
+
+    fn bytes(self) -> &'a [u8] {
+        &self.0[..memchr::memchr(0, self.0).unwrap_or(self.0.len())]
+    }
 }
 
 /// `{impl#N}` is renumbered whenever an `impl` block is added above it.
@@ -237,7 +254,7 @@ fn without_impl_numbers(name: &[u8]) -> Digest {
 fn file_path<'a>(dwarf: &Dwarf<'a>, unit: &Unit<'a>, index: u64) -> Option<PathBuf> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index)?;
-    let text = |value| text(dwarf, unit, value);
+    let text = |value| Text::of(dwarf, unit, value).map(Text::bytes);
     let parts = [unit.comp_dir.map(|it| it.slice()), file.directory(header).and_then(text), text(file.path_name())];
     let joined: PathBuf = parts.into_iter().flatten().map(OsStr::from_bytes).collect();
     Some(testimpact_schemas::place::tidy(&joined))

@@ -5,9 +5,10 @@ use crate::elf::{Elf, Pointee, Role};
 use crate::functions::{Code, Function};
 use crate::names::Name;
 use crate::origins::Origin;
+use crate::outline::FunctionIndex;
 use crate::ranks::Ranks;
 use crate::type_ids::{self, TYPE_ID};
-use crate::x86::scan::{Reference, Usage};
+use crate::x86::scan::{Reference, Scan, Usage};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -20,6 +21,12 @@ struct Found {
     texts: Vec<Range<Address>>,
 }
 
+struct OffsetTable {
+    start: Address,
+    entries: Vec<Address>,
+    cuts: Vec<(Address, Cut)>,
+}
+
 fn cut_out(range: Range<Address>) -> [(Address, Cut); 2] {
     [(range.start, Cut::Hard), (range.end, Cut::Hard)]
 }
@@ -30,11 +37,19 @@ impl<'a> Extents<'a> {
             elf,
             cuts: Vec::new(),
             ranks: Ranks::default(),
+            location_files: Vec::new(),
             offset_tables: FxHashMap::default(),
             test_table: None,
             type_ids: type_ids::find(elf, code),
             twin_tables: Vec::new(),
         };
+        let location_file = |&(slot, pointee): &(Address, Pointee)| match pointee {
+            Pointee::Local(name) | Pointee::Guessed(name) if elf.role_at(name) != Some(Role::Code) => {
+                extents.read_location_file(slot)
+            }
+            _ => None,
+        };
+        extents.location_files = elf.pointers.par_iter().map(location_file).collect();
         let edges =
             elf.sections.iter().map(|it| it.range.clone()).chain(elf.objects.iter().map(|it| it.start..it.end()));
         let by_code = code.functions.par_iter().fold(Found::default, |mut found, function| {
@@ -45,7 +60,9 @@ impl<'a> Extents<'a> {
             found
         });
         let by_data = elf.pointers.par_iter().fold(Found::default, |mut found, &(slot, pointee)| {
-            if let Pointee::Local(target) | Pointee::Guessed(target) = pointee {
+            if let Pointee::Local(target) | Pointee::Guessed(target) = pointee
+                && extents.is_unnamed_data(target)
+            {
                 let length = Use::stored(elf, slot).length;
                 extents.cut_at(&mut found, target, length, matches!(pointee, Pointee::Local(_)), false);
                 found.texts.extend(length.and_then(|length| extents.unnamed_text(target, length)));
@@ -86,11 +103,8 @@ impl<'a> Extents<'a> {
         self.elf.section_at(address).is_some_and(|it| it.holds_data()) && self.elf.object_at(address).is_none()
     }
 
-    /// `passed` says that C code takes the address without indexing it, as it does a string's.
+    /// `target` is unnamed data. `passed` says that C code takes the address without indexing it, as it does a string's.
     fn cut_at(&self, found: &mut Found, target: Address, length: Option<u64>, certain: bool, passed: bool) {
-        if !self.is_unnamed_data(target) {
-            return;
-        }
         let starts_c_string = || {
             let text = self.elf.bytes_at(target);
             let length = text.iter().take(4096).take_while(|&&byte| is_printable(byte)).count();
@@ -138,44 +152,45 @@ impl<'a> Extents<'a> {
 
     /// An entry that lands in the function itself shows a jump table. Tables of strings need the instructions to say so.
     fn find_offset_tables(&mut self, code: &Code) {
-        let mut cuts = Vec::new();
-        for (index, function) in code.iter() {
-            for reference in function.scan.references.iter().filter(|it| it.usage == Usage::Pointer) {
-                let table = reference.target;
-                let candidate = (function.scan.jumps_indirectly || reference.offsets) && table.0 % 4 == 0;
-                if !candidate || self.elf.role_at(table) != Some(Role::Constants) {
-                    continue;
-                }
-                let end = self.chunk(self.chunk_at(table)).end;
-                let words = self.elf.bytes_in(&(table..end)).as_chunks().0.iter();
-                let targets = words.map(|word| table + i64::from(i32::from_le_bytes(*word)) as u64);
-                let is_own = |target: &Address| {
-                    // A case that cannot happen points at the function's end.
-                    *target == function.symbol.end()
-                        || code.at(*target).is_some_and(|it| {
-                            it == index
-                                || code[it].name.cold_parent().is_some()
-                                || function.name.cold_parent().is_some()
-                        })
-                };
-                let mut entries: Vec<_> = targets.clone().take_while(is_own).collect();
-                if entries.is_empty() && reference.offsets {
-                    let elsewhere =
-                        |target: &Address| !(table..end).contains(target) && self.elf.section_at(*target).is_some();
-                    entries = targets.clone().take_while(elsewhere).collect();
-                    if entries.len() < 2 || targets.skip(entries.len()).take(1).any(|next| next != table) {
-                        continue;
-                    }
-                    cuts.extend(entries.iter().filter(|&&it| self.is_unnamed_data(it)).map(|&it| (it, Cut::Soft)));
-                } else if !entries.is_empty() && self.is_unnamed_data(table) {
-                    cuts.extend(cut_out(table..table + entries.len() as u64 * 4));
-                }
-                if !entries.is_empty() {
-                    self.offset_tables.insert(table, entries);
-                }
-            }
+        let tables = code.par_indexes().flat_map_iter(|index| {
+            let Scan { references, jumps_indirectly, .. } = code[index].scan;
+            let is_candidate = move |it: &&Reference| it.usage == Usage::Pointer && (jumps_indirectly || it.offsets);
+            references.iter().filter(is_candidate).map(move |reference| (index, reference))
+        });
+        let tables = tables.filter_map(|(function, reference)| self.offset_table(code, function, reference));
+        for OffsetTable { start, entries, cuts } in tables.collect::<Vec<_>>() {
+            self.offset_tables.insert(start, entries);
+            self.cuts.extend(cuts);
         }
-        self.cuts.extend(cuts);
+    }
+
+    fn offset_table(&self, code: &Code, index: FunctionIndex, reference: &Reference) -> Option<OffsetTable> {
+        let start =
+            Some(reference.target).filter(|&it| it.0 % 4 == 0 && self.elf.role_at(it) == Some(Role::Constants))?;
+        let (function, end) = (&code[index], self.chunk(self.chunk_at(start)).end);
+        let words = self.elf.bytes_in(&(start..end)).as_chunks().0.iter();
+        let mut targets = words.map(|word| start + i64::from(i32::from_le_bytes(*word)) as u64);
+        let is_own = |target: &Address| {
+            // A case that cannot happen points at the function's end.
+            *target == function.symbol.end()
+                || code.at(*target).is_some_and(|it| {
+                    it == index || code.name(it).cold_parent().is_some() || function.name.cold_parent().is_some()
+                })
+        };
+        let entries: Vec<_> = targets.clone().take_while(is_own).collect();
+        if !entries.is_empty() {
+            let edges = cut_out(start..start + entries.len() as u64 * 4);
+            return Some(OffsetTable {
+                start,
+                entries,
+                cuts: if self.is_unnamed_data(start) { edges.into() } else { Vec::new() },
+            });
+        }
+        let elsewhere = |target: &Address| !(start..end).contains(target) && self.elf.section_at(*target).is_some();
+        let entries: Vec<_> = targets.clone().take_while(|it| reference.offsets && elsewhere(it)).collect();
+        let cuts = entries.iter().filter(|&&it| self.is_unnamed_data(it)).map(|&it| (it, Cut::Soft)).collect();
+        let is_whole = entries.len() >= 2 && targets.nth(entries.len()).is_none_or(|next| next == start);
+        is_whole.then_some(OffsetTable { start, entries, cuts })
     }
 
     fn find_test_table(&mut self, code: &Code) {

@@ -78,8 +78,8 @@ impl Use {
 
     /// A pointer in data. If it is half of a slice, the length comes next.
     pub fn stored(elf: &Elf, slot: Address) -> Use {
-        let is_number = elf.role_at(slot) != Some(Role::Got) && elf.pointer_at(slot + 8).is_none();
-        let length = elf.word(slot + 8).filter(|&length| is_number && length > 0);
+        let is_number = elf.role_at(slot) != Some(Role::Got) && elf.pointer_index(slot + 8).is_none();
+        let length = is_number.then(|| elf.word(slot + 8)).flatten().filter(|&length| length > 0);
         Use { length, ..Use::plain(Origin::Literal) }
     }
 }
@@ -96,6 +96,8 @@ pub struct Extents<'a> {
     /// Sorted. Chunk `n` runs from cut `n` to cut `n + 1`.
     pub cuts: Vec<(Address, Cut)>,
     ranks: Ranks,
+    /// For each of the module's pointers.
+    location_files: Vec<Option<Address>>,
     /// Jump tables and other tables of 32-bit offsets from their own start, with where each entry points.
     pub offset_tables: FxHashMap<Address, Vec<Address>>,
     pub test_table: Option<TestTable>,
@@ -123,6 +125,10 @@ impl<'a> Extents<'a> {
 
     /// If `address` has the shape of a `Location`, the address just past its file's name.
     pub fn location_file(&self, address: Address) -> Option<Address> {
+        self.location_files[self.elf.pointer_index(address)?]
+    }
+
+    fn read_location_file(&self, address: Address) -> Option<Address> {
         let end = self.source_file_at(address)?;
         let position = self.elf.word(address + 16).filter(|_| self.elf.pointer_at(address + 16).is_none())?;
         (position as u32 > 0 && position >> 32 > 0).then_some(end)

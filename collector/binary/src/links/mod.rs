@@ -201,23 +201,26 @@ impl<'a> Linker<'a> {
         linker
     }
 
+    /// The file has a word at `slot`.
     fn overwrite(&mut self, slot: Address, word: u64) {
-        let Some(index) = self.elf.section_index(slot).filter(|_| self.elf.word(slot).is_some_and(|old| old != word))
-        else {
-            return;
-        };
+        let Some(index) = self.elf.section_index(slot) else { return };
         let offset = (slot - self.elf.sections[index].range.start) as usize;
         self.blanked[index].to_mut()[offset..offset + 8].copy_from_slice(&word.to_le_bytes());
     }
 
     fn blank_addresses(&mut self) {
         let (elf, extents) = (self.elf, self.extents);
-        for &(slot, _) in &elf.pointers {
-            self.overwrite(slot, 0);
-            if let (Some(target), Some(length)) = (elf.local_pointer_at(slot), Use::stored(elf, slot).length) {
-                self.overwrite(slot + 8, self.neutral_length(target, length));
-            }
-        }
+        let words = elf.pointers.par_iter().flat_map_iter(|&(slot, pointee)| {
+            let length = match pointee {
+                Pointee::Local(target) | Pointee::Guessed(target) => {
+                    Use::stored(elf, slot).length.map(|it| self.neutral_length(target, it))
+                }
+                _ => None,
+            };
+            [(slot, 0)].into_iter().chain(length.map(|length| (slot + 8, length)))
+        });
+        let changed: Vec<_> = words.filter(|&(slot, word)| elf.word(slot).is_some_and(|old| old != word)).collect();
+        changed.into_iter().for_each(|(slot, word)| self.overwrite(slot, word));
         // A descriptor has the test's file, its message for being ignored, then the lines and columns of its name.
         for &descriptor in extents.test_table.iter().flat_map(|table| &table.descriptors) {
             let Some(section) = elf.section_at(descriptor).filter(|it| it.holds_data()) else { continue };

@@ -60,6 +60,7 @@ pub struct Inert {
 }
 
 #[derive(Clone, Copy)]
+#[repr(align(4))]
 struct Shape {
     /// A bit for each value of ModRM's middle field with which it is inert.
     variants: u8,
@@ -68,6 +69,8 @@ struct Shape {
     /// The opcode's and the immediate's bytes, without and with `REX.W`.
     lengths: [u8; 2],
 }
+
+const ESCAPE: u8 = 0x0f;
 
 /// `opcode` is 0x100 higher after the escape byte.
 const fn shape(opcode: usize) -> Shape {
@@ -120,24 +123,26 @@ static SHAPES: [Shape; 512] = table!(shape, 512);
 static OPERANDS_LENGTHS: [u8; 256] = table!(operands_length, 256);
 
 impl Inert {
-    /// It has one branch, as lengths follow no pattern that a processor could predict.
-    #[inline]
+    /// It hardly branches, as lengths follow no pattern that a processor could predict.
+    #[inline(always)]
     pub fn at(code: &[u8]) -> Option<Inert> {
-        let mut word = u64::from_le_bytes(*code.first_chunk()?);
-        let has_prefix = word as u8 & 0xf0 == 0x40;
-        let is_wide = word as u8 & 0xf8 == 0x48;
-        word >>= 8 * u32::from(has_prefix);
-        let is_escaped = word as u8 == 0x0f;
-        word >>= 8 * u32::from(is_escaped);
+        let word = u64::from_le_bytes(*code.first_chunk()?);
+        let (has_prefix, is_wide) = (word as u8 & 0xf0 == 0x40, word as u8 & 0xf8 == 0x48);
+        let mut word = std::hint::select_unpredictable(has_prefix, word >> 8, word);
+        let mut shape = &SHAPES[usize::from(word as u8)];
+        if word as u8 == ESCAPE {
+            std::hint::cold_path();
+            word >>= 8;
+            shape = &SHAPES[0x100 + usize::from(word as u8)];
+        }
         let [opcode, operands, scaled, ..] = word.to_le_bytes();
-        let shape = SHAPES[usize::from(opcode) | usize::from(is_escaped) << 8];
+        let rest = OPERANDS_LENGTHS[usize::from(operands)] & shape.has_operands;
+        let length = usize::from(u8::from(has_prefix) + shape.lengths[usize::from(is_wide)] + rest);
         let operands = operands & shape.has_operands;
         let has_no_base = (operands & 0xc7 == 4) & (scaled & 7 == 5);
         let is_invalid = (opcode == 0x8d) & (operands >= 0xc0);
         let is_inert =
             (shape.variants >> (operands >> 3 & 7) & 1 != 0) & !(is_relative(operands) | has_no_base | is_invalid);
-        let rest = OPERANDS_LENGTHS[usize::from(operands)] & shape.has_operands;
-        let length = usize::from(u8::from(has_prefix) + shape.lengths[usize::from(is_wide)] + rest);
         is_inert.then_some(Inert { length, may_use_stack: operands & 7 == 4 })
     }
 }

@@ -4,7 +4,7 @@
 //! along. So any version bump shuffles the frames. Renumbering every offset would hide a write that moved to another
 //! field of something passed by address, so a frame is cut only where objects are known to meet.
 
-use super::common::Common;
+use super::common::{Common, Inert};
 use super::moves::{Direction, Move, RAX, RCX, RSP};
 use crate::inlined::{Inlined, Variable};
 use iced_x86::{FlowControl, Instruction, Mnemonic, OpKind, Register};
@@ -25,6 +25,24 @@ struct SlotUse {
     width: i64,
     /// For a plain move of a general register: which way, and which.
     moves: Option<(Direction, u8)>,
+}
+
+/// A use's offset and width in one number, which sorts fast.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Extent(i64);
+
+impl Extent {
+    fn of(it: &SlotUse) -> Extent {
+        Extent(it.offset << 16 | it.width)
+    }
+
+    fn offset(self) -> i64 {
+        self.0 >> 16
+    }
+
+    fn width(self) -> i64 {
+        self.0 & 0xffff
+    }
 }
 
 /// Two stores and a jump, which is how an exception is passed on.
@@ -51,11 +69,11 @@ fn moves_exception(uses: &[SlotUse], way: Direction) -> bool {
 }
 
 /// Given uses in the order of their offsets, those of each offset that no lower one overlaps.
-fn separate<'a, 'b>(uses: &'a [&'b SlotUse]) -> impl Iterator<Item = &'a [&'b SlotUse]> {
+fn separate(uses: &[Extent]) -> impl Iterator<Item = &[Extent]> {
     let mut covered = 0;
-    uses.chunk_by(|a, b| a.offset == b.offset).filter(move |slot| {
-        let end = slot.iter().map(|it| it.offset + it.width).fold(covered, i64::max);
-        slot[0].offset >= std::mem::replace(&mut covered, end)
+    uses.chunk_by(|a, b| a.offset() == b.offset()).filter(move |slot| {
+        let end = slot.iter().map(|it| it.offset() + it.width()).fold(covered, i64::max);
+        slot[0].offset() >= std::mem::replace(&mut covered, end)
     })
 }
 
@@ -71,6 +89,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The move is at `address`, which is at `offset` in the function's bytes.
+    #[inline]
     pub fn plain_move(&mut self, it: &Move, address: Address, offset: usize) {
         if it.base == RSP && it.offset_length > 0 {
             self.uses.push(SlotUse {
@@ -81,6 +100,18 @@ impl<'a> Frame<'a> {
                 moves: it.register.map(|register| (it.direction, register)),
             });
         }
+    }
+
+    /// As [`super::common::past_inert`], for the function at `start`. It stops too at an unusual use of the stack.
+    pub fn past_inert(&mut self, code: &[u8], mut range: Range<usize>, start: Address) -> usize {
+        while let Some(inert) = Inert::at(&code[range.start..]).filter(|it| it.length <= range.len()) {
+            if inert.may_use_stack {
+                let Some(it) = Move::at(&code[range.start..]) else { break };
+                self.plain_move(&it, start + range.start as u64, range.start);
+            }
+            range.start += inert.length;
+        }
+        range.start
     }
 
     /// The instruction at `at` has `bytes` of the function's.
@@ -199,10 +230,11 @@ impl<'a> Frame<'a> {
     /// Where objects start: at each variable or holder, and at the first slot in use past its end. Between two of those,
     /// each slot stands alone if no address is taken.
     fn cuts(&self, holders: &[Variable]) -> Vec<i64> {
-        let mut uses: Vec<_> = self.uses.iter().collect();
-        uses.sort_unstable_by_key(|it| it.offset);
+        let mut uses: Vec<_> = self.uses.iter().map(Extent::of).collect();
+        uses.sort_unstable();
+        uses.dedup();
         let next_used = |end: i64| {
-            uses.get(uses.partition_point(|it| it.offset < end)).map(|it| it.offset).filter(|&it| it < self.size)
+            uses.get(uses.partition_point(|it| it.offset() < end)).map(|it| it.offset()).filter(|&it| it < self.size)
         };
         let edges =
             self.inlined.variables.iter().chain(holders).flat_map(|it| [Some(it.start), it.end.and_then(next_used)]);
@@ -212,10 +244,10 @@ impl<'a> Frame<'a> {
         cuts.dedup();
         let mut rest = &uses[..];
         for (start, end) in cuts.clone().into_iter().zip(cuts.clone().into_iter().skip(1).chain([self.size])) {
-            rest = &rest[rest.iter().take_while(|it| it.offset < start).count()..];
-            let piece = &rest[..rest.iter().take_while(|it| it.offset < end).count()];
-            if piece.iter().all(|it| it.width > 0) {
-                cuts.extend(separate(piece).map(|slot| slot[0].offset).filter(|&it| it > start));
+            rest = &rest[rest.iter().take_while(|it| it.offset() < start).count()..];
+            let piece = &rest[..rest.iter().take_while(|it| it.offset() < end).count()];
+            if piece.iter().all(|it| it.width() > 0) {
+                cuts.extend(separate(piece).map(|slot| slot[0].offset()).filter(|&it| it > start));
             }
         }
         cuts

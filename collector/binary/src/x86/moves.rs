@@ -33,9 +33,23 @@ pub fn number(register: Register) -> Option<u8> {
     register.is_gpr().then(|| register.full_register().number() as u8)
 }
 
+type Kind = Option<(Direction, [u8; 2])>;
+
+/// For each opcode without and with the escape byte: which way it moves, and how much without and with `REX.W`.
+static KINDS: [[Kind; 256]; 2] = {
+    use Direction::{Load, Store, TakeAddress};
+    let (mut plain, mut vector) = ([None; 256], [None; 256]);
+    [plain[0x88], plain[0x8a]] = [Some((Store, [1, 1])), Some((Load, [1, 1]))];
+    [plain[0x89], plain[0x8b]] = [Some((Store, [4, 8])), Some((Load, [4, 8]))];
+    plain[0x8d] = Some((TakeAddress, [0, 0]));
+    [vector[0x10], vector[0x28]] = [Some((Load, [16, 16])); 2];
+    [vector[0x11], vector[0x29]] = [Some((Store, [16, 16])); 2];
+    [plain, vector]
+};
+
 impl Move {
     /// `None` for anything else, and for some rare forms of these.
-    #[inline]
+    #[inline(always)]
     pub fn at(code: &[u8]) -> Option<Move> {
         let mut word = u64::from_le_bytes(*code.first_chunk::<10>()?.first_chunk()?);
         let has_prefix = word as u8 & 0xf0 == 0x40;
@@ -44,21 +58,12 @@ impl Move {
         let is_vector = word as u8 == 0x0f;
         word >>= 8 * u32::from(is_vector);
         let [opcode, operands, scaled, ..] = word.to_le_bytes();
-        let wide = 4 << (prefix >> 3 & 1);
-        let (direction, width) = match (is_vector, opcode) {
-            (false, 0x89) => (Direction::Store, wide),
-            (false, 0x8b) => (Direction::Load, wide),
-            (false, 0x8d) => (Direction::TakeAddress, 0),
-            (false, 0x88) => (Direction::Store, 1),
-            (false, 0x8a) => (Direction::Load, 1),
-            (true, 0x10 | 0x28) => (Direction::Load, 16),
-            (true, 0x11 | 0x29) => (Direction::Store, 16),
-            _ => return None,
-        };
+        let (direction, widths) = KINDS[usize::from(is_vector)][usize::from(opcode)]?;
+        let width = widths[usize::from(prefix >> 3 & 1)];
         let (mode, register, base) = (operands >> 6, operands >> 3 & 7, operands & 7);
-        let is_indexed = base == RSP && (scaled != 0x24 || prefix & 2 != 0);
-        let is_high_byte = width == 1 && !has_prefix && register >= 4;
-        if mode == 3 || (mode == 0 && base == RBP) || is_indexed || is_high_byte {
+        let is_indexed = (base == RSP) & ((scaled != 0x24) | (prefix & 2 != 0));
+        let is_high_byte = (width == 1) & !has_prefix & (register >= 4);
+        if (mode == 3) | ((mode == 0) & (base == RBP)) | is_indexed | is_high_byte {
             return None;
         }
         let start = 2 + usize::from(has_prefix) + usize::from(is_vector) + usize::from(base == RSP);

@@ -5,7 +5,7 @@ mod scanner;
 
 pub use part::scan_part;
 
-use super::common::{self, Common, Inert};
+use super::common::{self, Common};
 use super::frame::Frame;
 use super::moves::Move;
 use crate::elf::Elf;
@@ -111,9 +111,11 @@ fn scan_with<const SHORTCUTS: bool>(mut scanner: Scanner, inlined: Option<&Inlin
     scanner.code.extend_from_slice(bytes);
     let (mut decoder, mut instruction) = (None, Instruction::default());
     loop {
-        if SHORTCUTS && frame.is_none() && scanner.is_idle() {
-            offset = common::past_inert(ahead, offset..bytes.len());
-        }
+        offset = match &mut frame {
+            _ if !(SHORTCUTS && scanner.is_idle()) => offset,
+            Some(frame) => frame.past_inert(ahead, offset..bytes.len(), function.start),
+            None => common::past_inert(ahead, offset..bytes.len()),
+        };
         let (address, Some(rest @ [_, ..])) = (function.start + offset as u64, bytes.get(offset..)) else { break };
         if let Some((common, length)) = Common::at(rest, address).filter(|_| SHORTCUTS)
             && scanner.common(common, address, offset..offset + length)
@@ -125,10 +127,6 @@ fn scan_with<const SHORTCUTS: bool>(mut scanner: Scanner, inlined: Option<&Inlin
             scanner.plain_move(&it);
             frame.iter_mut().for_each(|frame| frame.plain_move(&it, address, offset));
             offset += it.length;
-        } else if let Some(inert) =
-            Inert::at(&ahead[offset..]).filter(|it| SHORTCUTS && scanner.is_idle() && !it.may_use_stack)
-        {
-            offset += inert.length;
         } else {
             let decoder = decoder.get_or_insert_with(|| super::decoder(bytes, function.start));
             decoder.set_ip(address.0);
