@@ -1,5 +1,6 @@
 //! Whether a record holds in some state of the project, and if not, what differs.
 
+use rayon::prelude::*;
 use roaring::RoaringBitmap;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use testimpact_schemas::impact::{History, ModuleTable, Record, Tables, TestHistory};
 use testimpact_schemas::input::{Input, Salt};
 use testimpact_schemas::labels::Labels;
-use testimpact_schemas::manifest::{Manifest, Positions, position};
+use testimpact_schemas::manifest::{Manifest, Method, Positions, position};
 use testimpact_schemas::report::{ChangeKind, Reason, ReasonKind};
 use testimpact_schemas::{Digest, MethodId, ModuleKey, Stamp};
 
@@ -194,13 +195,16 @@ fn changed_methods(world: &dyn World, module: &ModuleTable, positions: Positions
     }
     let old = module.table.methods_once()?;
     let new = world.manifest(module).map(|manifest| manifest.table.methods().unwrap_or_default());
-    let changed = old.iter().enumerate().filter(|(_, method)| match new {
+    let bits = match new {
         Some(new) => {
-            position(new, method.id).is_none_or(|index| new[index].digest(positions) != method.digest(positions))
+            let differs =
+                |it: &Method| position(new, it.id).is_none_or(|at| new[at].digest(positions) != it.digest(positions));
+            let changed = old.par_iter().with_min_len(4096).positions(differs);
+            changed.map(|index| index as u32).collect::<Vec<_>>().into_iter().collect()
         }
-        None => world.changed_without_module(method.id),
-    });
-    Some(Changes { bits: changed.map(|(index, _)| index as u32).collect(), ..Changes::default() })
+        None => (0..).zip(&old).filter(|it| world.changed_without_module(it.1.id)).map(|it| it.0).collect(),
+    };
+    Some(Changes { bits, ..Changes::default() })
 }
 
 /// The variables that differ in `environment` or, without one, the other inputs.

@@ -47,7 +47,7 @@ pub fn run(args: &Args) -> Result<Exit> {
         let labels: Vec<_> = manifests.iter().map(|manifest| manifest.table.labels()).collect();
         let methods = labels.iter().flat_map(|labels| labels.described()).filter(|method| method.file.is_some());
         let names: BTreeSet<_> = methods.map(|method| method.name).collect();
-        let mut error = unknown("method or file", &args.subject, names.into_iter());
+        let mut error = unknown("method or file", &args.subject, names);
         error.0 += "\nA function that no test program calls, or that was inlined, is in no program; `coverage` lists those too.";
         return Err(error.into());
     };

@@ -16,22 +16,20 @@ fn memory_file(name: &str, length: u64) -> io::Result<File> {
     Ok(file)
 }
 
-/// Backs the first `length` bytes of an empty file with huge pages, to the nearest whole one. A process maps and unmaps
-/// them in batches, as it does a program's own file.
-fn use_huge_pages(file: &File, length: u64) -> io::Result<()> {
-    const HUGE_PAGE: usize = 2 << 20;
-    let length = (length as usize + HUGE_PAGE / 2) / HUGE_PAGE * HUGE_PAGE;
-    if length == 0 {
-        return Ok(());
-    }
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Backs an empty file with a huge page at `offset`. A process maps and unmaps it in batches, as it does a program's own
+/// file.
+fn use_huge_page(file: &File, offset: u64) -> io::Result<()> {
     // The kernel only gathers pages where there is one already, and only at an aligned address.
-    (HUGE_PAGE - 1..length).step_by(HUGE_PAGE).try_for_each(|last| file.write_all_at(&[0], last as u64))?;
-    let room = MmapMut::map_anon(length + HUGE_PAGE)?;
+    file.write_all_at(&[0], offset + HUGE_PAGE as u64 - 1)?;
+    let room = MmapMut::map_anon(2 * HUGE_PAGE)?;
     let start = room.as_ptr().cast_mut().map_addr(|it| it.next_multiple_of(HUGE_PAGE)).cast();
+    let flags = libc::MAP_SHARED | libc::MAP_FIXED;
     // SAFETY: the new mapping lies within `room`, which nothing reads, and goes with it. The advice changes no content.
     unsafe {
-        if libc::mmap(start, length, libc::PROT_READ, libc::MAP_SHARED | libc::MAP_FIXED, file.as_raw_fd(), 0) != start
-            || libc::madvise(start, length, libc::MADV_COLLAPSE) != 0
+        if libc::mmap(start, HUGE_PAGE, libc::PROT_READ, flags, file.as_raw_fd(), offset as i64) != start
+            || libc::madvise(start, HUGE_PAGE, libc::MADV_COLLAPSE) != 0
         {
             return Err(io::Error::last_os_error());
         }
@@ -47,17 +45,29 @@ pub struct SharedCode {
 
 impl SharedCode {
     /// `read_text` fills a piece of the text, given its offset.
-    pub fn new(layout: ProbeLayout, read_text: impl Fn(u64, &mut [u8]), stubs: &[u8]) -> io::Result<SharedCode> {
-        const PIECE: u64 = 128 << 10;
+    pub fn new(layout: ProbeLayout, read_text: impl Fn(u64, &mut [u8]) + Sync, stubs: &[u8]) -> io::Result<SharedCode> {
+        const PIECE: usize = 128 << 10;
         let file = memory_file("testimpact-code", layout.text.length + layout.stubs.length)?;
-        // Kernels before 6.1 refuse, and are only slower.
-        _ = use_huge_pages(&file, layout.text.length + stubs.len() as u64);
-        let mut buffer = vec![0; layout.text.length.min(PIECE) as usize];
-        for offset in (0..layout.text.length).step_by(PIECE as usize) {
-            let piece = &mut buffer[..(layout.text.length - offset).min(PIECE) as usize];
-            read_text(offset, piece);
-            file.write_all_at(piece, offset)?;
-        }
+        let (text, used) = (layout.text.length as usize, layout.text.length as usize + stubs.len());
+        let fill = |start: usize| {
+            if used - start >= HUGE_PAGE / 2 {
+                // Kernels before 6.1 refuse, and are only slower.
+                _ = use_huge_page(&file, start as u64);
+            }
+            let (end, mut buffer) = (text.min(start + HUGE_PAGE), vec![0; text.min(PIECE)]);
+            (start..end).step_by(PIECE).try_for_each(|offset| {
+                let piece = &mut buffer[..PIECE.min(end - offset)];
+                read_text(offset as u64, piece);
+                file.write_all_at(piece, offset as u64)
+            })
+        };
+        // A test is waiting, so this does not queue for a pool of threads that may be busy.
+        let fill_every_other = |first: usize| (first..used).step_by(2 * HUGE_PAGE).try_for_each(fill);
+        std::thread::scope(|scope| {
+            let odd = (used > HUGE_PAGE).then(|| scope.spawn(|| fill_every_other(HUGE_PAGE)));
+            fill_every_other(0)?;
+            odd.map_or(Ok(()), |odd| odd.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        })?;
         file.write_all_at(stubs, layout.text.length)?;
         Ok(SharedCode { file, layout })
     }
