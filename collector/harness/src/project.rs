@@ -58,7 +58,7 @@ impl BuildOptions {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct ModuleFile {
     pub key: ModuleKey,
     pub path: PathBuf,
@@ -218,7 +218,7 @@ impl Project {
 }
 
 /// Told of a module that is ready while the build goes on, with the roots that the build is likely to have.
-pub type Linked<'a> = &'a dyn Fn(ModuleFile, Roots);
+pub type Linked<'a> = &'a (dyn Fn(ModuleFile, Roots) + Sync);
 
 pub(crate) fn own_environment() -> Arc<Environment> {
     Arc::new(std::env::vars_os().collect())

@@ -167,7 +167,7 @@ impl Description {
         options: &Options,
         configured: &Configured,
     ) -> Result<Built, HarnessError> {
-        let roots = roots(self.artifacts.first(), &self.reports, project, options);
+        let roots = roots(self.artifacts.first().and_then(|it| it.filenames.first()), &self.reports, project, options);
         let modules = self.modules();
         let own = self
             .artifacts
@@ -288,8 +288,7 @@ fn doctest_suite(suite: Suite, given: &[OsString], configured: &Configured, opti
     }
 }
 
-pub(super) fn roots(artifact: Option<&Artifact>, reports: &[Report], project: &Project, options: &Options) -> Roots {
-    let output = artifact.and_then(|artifact| artifact.filenames.first());
+pub(super) fn roots(output: Option<&PathBuf>, reports: &[Report], project: &Project, options: &Options) -> Roots {
     let marked = output.and_then(|output| output.ancestors().take(7).find(|it| it.join(".rustc_info.json").exists()));
     let build = marked.map_or_else(|| super::usual_build_folder(project, options), Path::to_owned);
     let cargo = reports.iter().flat_map(|report| &report.environment).find(|variable| variable.0 == "CARGO");

@@ -2,6 +2,7 @@
 
 mod consulted;
 mod describe;
+mod linking;
 pub mod outline;
 mod remembered;
 pub mod shim;
@@ -13,10 +14,12 @@ pub use sources::Sources;
 use crate::HarnessError;
 use crate::project::{BuildOptions, Built, Linked, ModuleFile, Project, failure, relay};
 use describe::{Artifact, Description};
+use linking::Linking;
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Once;
 use testimpact_schemas::ModuleKey;
 
 /// Cargo's own options, as `cargo test` takes them.
@@ -151,7 +154,7 @@ pub fn build_programs(project: &Project, options: &BuildOptions) -> Result<Vec<M
             _ => _ = command.arg(argument),
         }
     }
-    Ok(converse(command, options, &|_| {})?.modules())
+    Ok(converse(command, options, &|_| {}, &|| {})?.modules())
 }
 
 pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -> Result<Built, HarnessError> {
@@ -166,13 +169,13 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -
     if let Some(remembered) = memory.recall() {
         let mut command = options.cargo.command("test", project, options.colour);
         command.arg("--no-run").args(&options.cargo.arguments);
-        let (digest, reports) = (remembered.build, remembered.into_reports());
-        let mut description = converse(command, options, &|artifact| {
-            if let Some(module) = artifact.module() {
-                linked(module, describe::roots(Some(artifact), &reports, project, &options.cargo));
-            }
-        })?;
-        if description.digest(project) == digest {
+        let reports = remembered.reports();
+        let tell = |module: ModuleFile| {
+            let roots = describe::roots(Some(&module.path), &reports, project, &options.cargo);
+            linked(module, roots)
+        };
+        let mut description = converse_and_watch(command, options, &remembered.modules, &tell)?;
+        if description.digest(project) == remembered.build {
             description.reports = reports;
             return description.into_built(project, &options.cargo, &configured);
         }
@@ -186,25 +189,47 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -
         .env("RUSTDOC", &own_program)
         .env(shim::REAL_RUSTDOC, configured.rustdoc.as_deref().unwrap_or("rustdoc".as_ref()));
     let started = std::time::SystemTime::now();
-    let description = converse(command, options, &|_| {})?;
+    let description = converse(command, options, &|_| {}, &|| {})?;
     // A change since Cargo started may or may not be in the reports.
     let is_settled = |path: &PathBuf| path.metadata().and_then(|it| it.modified()).map_or(true, |time| time < started);
     if can_remember && description.settings_files(project).iter().all(is_settled) {
-        memory.keep(description.digest(project), &description.reports);
+        memory.keep(description.digest(project), description.modules(), &description.reports);
     }
     description.into_built(project, &options.cargo, &configured)
 }
 
-/// Runs Cargo, reading its messages and relaying what it says to people.
+/// As [`converse`]. It tells `linked` of each module that is made anew, perhaps twice: early if it is among `expected`.
+fn converse_and_watch(
+    command: Command,
+    options: &BuildOptions,
+    expected: &[ModuleFile],
+    linked: &(dyn Fn(ModuleFile) + Sync),
+) -> Result<Description, HarnessError> {
+    let (end, ender) = std::io::pipe().ok().unzip();
+    let folder = expected.iter().filter(|module| module.has_hashed_name).find_map(|module| module.path.parent());
+    let tell = |path: PathBuf| expected.iter().filter(|module| module.path == path).cloned().for_each(linked);
+    // If we cannot watch, Cargo's message still comes.
+    let watch = || Linking::watch(folder?).ok()?.follow(end.as_ref()?, tell).ok();
+    let is_watching = Once::new();
+    std::thread::scope(|scope| {
+        let _ender = ender;
+        let compiles = || is_watching.call_once(|| _ = scope.spawn(watch));
+        converse(command, options, &|artifact| artifact.module().into_iter().for_each(linked), &compiles)
+    })
+}
+
+/// Runs Cargo, reading its messages and relaying what it says to people. `on_work` is called when it starts on something.
 fn converse(
     mut command: Command,
     options: &BuildOptions,
     rebuilt: &dyn Fn(&Artifact),
+    on_work: &(dyn Fn() + Sync),
 ) -> Result<Description, HarnessError> {
     let mut child = command.spawn().map_err(HarnessError::missing(&command))?;
     let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("both are piped");
     let (description, held) = std::thread::scope(|scope| {
-        let held = scope.spawn(|| relay(stderr, options, is_news));
+        let heed = |line: &str| is_news(line).inspect(|&is_news| _ = is_news.then(on_work));
+        let held = scope.spawn(move || relay(stderr, options, heed));
         (Description::read(stdout, rebuilt), held.join().unwrap_or_default())
     });
     if child.wait().is_ok_and(|status| status.success()) {

@@ -2,7 +2,7 @@
 //! used again while everything that they follow from is the same. Only the variables that Cargo adds are kept.
 
 use super::shim::Report;
-use crate::project::{BuildOptions, Project};
+use crate::project::{BuildOptions, ModuleFile, Project};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -15,12 +15,13 @@ pub(super) struct Remembered {
     call: Digest,
     /// Of what Cargo built, and the manifests and settings that it read.
     pub build: Digest,
+    pub modules: Vec<ModuleFile>,
     /// Each report with only the variables that differ from ours, and the names of those that it lacks.
     reports: Vec<(Report, Vec<OsString>)>,
 }
 
 impl Stored for Remembered {
-    const KIND: &'static [u8; 4] = b"DESC";
+    const KIND: &'static [u8; 4] = b"DSCR";
 }
 
 pub(super) struct Memory {
@@ -45,7 +46,7 @@ impl Memory {
         file::read::<Remembered>(&self.path).ok().filter(|remembered| remembered.call == self.call)
     }
 
-    pub fn keep(&self, build: Digest, reports: &[Report]) {
+    pub fn keep(&self, build: Digest, modules: Vec<ModuleFile>, reports: &[Report]) {
         let own: std::collections::BTreeMap<_, _> = std::env::vars_os().collect();
         let difference = |report: &Report| {
             let environment =
@@ -60,21 +61,21 @@ impl Memory {
         // Without it, the next command asks again.
         _ = file::write(
             &self.path,
-            &Remembered { call: self.call, build, reports: reports.iter().map(difference).collect() },
+            &Remembered { call: self.call, build, modules, reports: reports.iter().map(difference).collect() },
             Durability::Cache,
         );
     }
 }
 
 impl Remembered {
-    pub fn into_reports(self) -> Vec<Report> {
+    pub fn reports(&self) -> Vec<Report> {
         let own: Vec<_> = std::env::vars_os().collect();
-        let whole = |(report, lacking): (Report, Vec<OsString>)| {
+        let whole = |(report, lacking): &(Report, Vec<OsString>)| {
             let inherited = own.iter().filter(|(name, _)| {
                 !lacking.contains(name) && !report.environment.iter().any(|added| added.0 == *name)
             });
-            Report { environment: inherited.chain(&report.environment).cloned().collect(), ..report }
+            Report { environment: inherited.chain(&report.environment).cloned().collect(), ..report.clone() }
         };
-        self.reports.into_iter().map(whole).collect()
+        self.reports.iter().map(whole).collect()
     }
 }
