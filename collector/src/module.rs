@@ -51,6 +51,8 @@ pub struct Module {
     pub manifest_id: Digest,
     summary: Mutex<Summary>,
     analysis: OnceLock<Option<Analysis>>,
+    /// In case the cached one is damaged.
+    remade: OnceLock<Option<Analysis>>,
     saving: Mutex<Option<JoinHandle<()>>>,
     cache: PathBuf,
     roots: Roots,
@@ -78,7 +80,9 @@ impl Module {
         let cache = modules.cache.join(Digest::of(file.path.as_os_str().as_encoded_bytes()).to_string());
         let version = (modules.maker, stamp);
         let mut fresh = None;
-        let summary = match file::read::<Summary>(&cache).ok().filter(|summary| summary.version == version) {
+        // The analysis is written last, and an interrupted command may not have come to that.
+        let is_usable = |summary: &Summary| summary.version == version && cache.with_extension("analysis").exists();
+        let summary = match file::read::<Summary>(&cache).ok().filter(is_usable) {
             Some(summary) => summary,
             None => {
                 let (found, framework) = analyse_file(&file.path, stamp, &modules.roots)?;
@@ -104,6 +108,7 @@ impl Module {
             manifest_id: summary.manifest,
             summary: Mutex::new(summary),
             analysis: OnceLock::new(),
+            remade: OnceLock::new(),
             saving: Mutex::default(),
             cache,
             roots: modules.roots.clone(),
@@ -128,15 +133,19 @@ impl Module {
 
     /// `None` if the file has been replaced and its analysis is gone too.
     pub(crate) fn analysis(&self) -> Option<&Analysis> {
-        let load = || {
-            let cached = file::read::<Cached>(&self.cache.with_extension("analysis"))
-                .ok()
-                .filter(|it| it.version == (self.maker, self.stamp));
-            let afresh = || Some(self.save(analyse_file(&self.path, self.stamp, &self.roots)?.0));
-            let analysis = cached.map(|it| it.analysis).or_else(afresh);
-            analysis.filter(|analysis| analysis.manifest.id == self.manifest_id)
+        let is_ours = |analysis: &Analysis| analysis.manifest.id == self.manifest_id;
+        let read = || {
+            let cached = file::read::<Cached>(&self.cache.with_extension("analysis")).ok()?;
+            Some(cached.analysis).filter(|analysis| cached.version == (self.maker, self.stamp) && is_ours(analysis))
         };
-        self.analysis.get_or_init(load).as_ref()
+        self.analysis.get_or_init(read).as_ref().or_else(|| {
+            // Under no lock: an analysis needs the pool's threads, which may be waiting here too.
+            if self.remade.get().is_none() {
+                let remade = analyse_file(&self.path, self.stamp, &self.roots).map(|it| it.0).filter(is_ours);
+                self.remade.get_or_init(|| remade.map(|analysis| self.save(analysis)));
+            }
+            self.remade.get()?.as_ref()
+        })
     }
 
     pub fn manifest(&self) -> Option<&Manifest> {

@@ -92,7 +92,7 @@ impl Labels {
     }
 }
 
-/// Either way, they are written as they are stored.
+/// Either is serialised as `Stored`. A cache writes [`PackedLabels::shared`] instead.
 #[derive(Clone, Debug)]
 pub(crate) enum PackedLabels {
     Stored(Packed<Spelt<String>>),

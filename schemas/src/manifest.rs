@@ -70,7 +70,7 @@ impl MethodTable {
         self.methods.get().map(Vec::as_slice)
     }
 
-    /// The methods, for one pass that should not keep them in memory.
+    /// A copy of the methods, for one pass. It leaves those read from a file packed.
     pub fn methods_once(&self) -> Option<Vec<Method>> {
         self.methods.share().map(Arc::unwrap_or_clone)
     }
@@ -81,7 +81,7 @@ impl MethodTable {
         self.labels = PackedLabels::Stored(labels.pack());
     }
 
-    /// They are not kept in memory for the next call.
+    /// Those read from a file are unpacked at each call.
     pub fn labels(&self) -> Arc<Labels> {
         self.labels.unpack().unwrap_or_default()
     }

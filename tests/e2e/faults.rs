@@ -206,3 +206,37 @@ fn debug_information_that_overflows_the_address_space_does_no_harm() {
     assert_eq!(project.ok("run").says("1 passed").err, "");
     assert_eq!(project.selected(), NONE);
 }
+
+const TWO_TESTS: &str = "pub fn one() -> u8 { 1 } pub fn two() -> u8 { 2 }
+    #[test] fn first() { assert!(one() > 0) } #[test] fn second() { assert!(two() > 0) }";
+
+#[test]
+fn a_lost_or_damaged_analysis_is_made_again_while_the_build_is_stored() {
+    for harm in ["rm", "truncate -s 100"] {
+        let project = Project::rust(TWO_TESTS).with("RAYON_NUM_THREADS", "1");
+        project.commit("Start");
+        project.ok("select");
+        project.sh(&format!("{harm} target/.testimpact-cache/*.analysis"));
+        project.shell("timeout 60 testimpact run").exits(0).says("2 passed");
+        project.sh("test $(stat -c %s target/.testimpact-cache/*.analysis) -gt 100");
+        project.edit("src/lib.rs", "{ 2 }", "{ 3 }");
+        assert_eq!(project.selected(), ["second"], "{harm}");
+    }
+}
+
+#[test]
+fn a_linkers_wrapper_may_rewrite_the_program() {
+    let project = Project::rust(TWO_TESTS);
+    let wrapper = r#"#!/bin/sh
+        cc "$@" || exit
+        while [ "$1" != -o ]; do shift; done
+        cp "$2" ../whole; for _ in 1 2 3 4 5 6 7 8; do : > "$2"; sleep 0.01; cat ../whole > "$2"; sleep 0.01; done"#;
+    project.write("wrap-gcc", wrapper);
+    project.sh("chmod +x wrap-gcc");
+    project.write(".cargo/config.toml", "[target.'cfg(unix)']\nlinker = './wrap-gcc'");
+    assert_eq!(project.ran(""), ["first", "second"]);
+    for (old, new, test) in [("{ 2 }", "{ 3 }", "second"), ("{ 1 }", "{ 4 }", "first")] {
+        project.edit("src/lib.rs", old, new);
+        assert_eq!(project.ran(""), [test]);
+    }
+}

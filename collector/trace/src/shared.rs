@@ -64,9 +64,12 @@ impl SharedCode {
         // A test is waiting, so this does not queue for a pool of threads that may be busy.
         let fill_every_other = |first: usize| (first..used).step_by(2 * HUGE_PAGE).try_for_each(fill);
         std::thread::scope(|scope| {
-            let odd = (used > HUGE_PAGE).then(|| scope.spawn(|| fill_every_other(HUGE_PAGE)));
+            let fill_odd = || fill_every_other(HUGE_PAGE);
+            let helper = (used > HUGE_PAGE).then(|| std::thread::Builder::new().spawn_scoped(scope, fill_odd).ok());
             fill_every_other(0)?;
-            odd.map_or(Ok(()), |odd| odd.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            helper
+                .flatten()
+                .map_or_else(fill_odd, |odd| odd.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         })?;
         file.write_all_at(stubs, layout.text.length)?;
         Ok(SharedCode { file, layout })

@@ -102,7 +102,8 @@ impl<'a> Frame<'a> {
         }
     }
 
-    /// As [`super::common::past_inert`], for the function at `start`. It stops too at an unusual use of the stack.
+    /// Notes the moves among the inert instructions in `range` of the function at `start`, and returns where the first
+    /// other instruction, or other use of the stack, is.
     pub fn past_inert(&mut self, code: &[u8], mut range: Range<usize>, start: Address) -> usize {
         while let Some(inert) = Inert::at(&code[range.start..]).filter(|it| it.length <= range.len()) {
             if inert.may_use_stack {
