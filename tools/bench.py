@@ -46,8 +46,9 @@ def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: i
     original, ratios = edited.read_bytes(), []
     with tempfile.TemporaryDirectory() as scratch:
         ends, runner, starts = clock_builds(Path(scratch)), Path(scratch, "runner"), Path(scratch, "runner.starts")
-        # It starts the program on no test first, as that is when we make the probes.
-        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\n"$1" --exact ""\ndate +%s.%N >> "$0.starts"; exit 1\n')
+        # The program starts twice, on no test. We make its probes the first time; the second shows what is not our time.
+        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\n'
+                          'echo $(for _ in 1 2; do "$1" --exact "" >&2; date +%s.%N; done) >> "$0.starts"; exit 1\n')
         runner.chmod(0o755)
         environment = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER": str(runner)}
         try:
@@ -60,7 +61,8 @@ def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: i
                 call([TESTIMPACT, "run", "-q", "--tests", "--fail-fast", *flags], checkout, env=environment)
                 if ends.read_text():
                     end = float(ends.read_text().split()[-1])
-                    ratios.append((float(starts.read_text().split()[0]) - end, end - started))
+                    ready = min(2 * float(first) - float(second) for first, second in map(str.split, starts.read_text().splitlines()))
+                    ratios.append((ready - end, end - started))
         finally:
             edited.write_bytes(original)
             del os.environ["CARGO"]

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, OnceLock};
 use std::thread::JoinHandle;
-use testimpact_binary::{Analysis, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
+use testimpact_binary::{Analysis, Mmap, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
 use testimpact_harness::{Framework, Listed, ModuleFile};
 use testimpact_schemas::file::{self, Durability, Packed, Stored};
 use testimpact_schemas::manifest::Manifest;
@@ -65,14 +65,21 @@ impl Drop for Module {
     }
 }
 
+struct Analysed {
+    analysis: Analysis,
+    framework: Option<Framework>,
+    /// Unmapping a large program takes long enough to be left for later.
+    bytes: Mmap,
+}
+
 /// Analyses the file that has `stamp`, if it is still at `path`.
-fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots) -> Option<(Analysis, Option<Framework>)> {
+fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots) -> Option<Analysed> {
     let bytes = map_file(&File::open(path).ok()?).ok()?;
     let debug = debug_file(path, &bytes);
     let analysis = crate::surviving(|| analyse(&bytes, debug.as_deref(), roots).map_err(std::io::Error::other))
         .unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
     let framework = Framework::detect(loaded_part(&bytes));
-    (FileStamp::of(path) == Some(stamp)).then_some((analysis, framework))
+    (FileStamp::of(path) == Some(stamp)).then_some(Analysed { analysis, framework, bytes })
 }
 
 impl Module {
@@ -85,9 +92,10 @@ impl Module {
         let summary = match file::read::<Summary>(&cache).ok().filter(is_usable) {
             Some(summary) => summary,
             None => {
-                let (found, framework) = analyse_file(&file.path, stamp, &modules.roots)?;
-                let exports = Packed::plain(&found.exports);
-                let summary = Summary { version, manifest: found.manifest.id, framework, exports, cases: None };
+                let found = analyse_file(&file.path, stamp, &modules.roots)?;
+                let Analysed { ref analysis, framework, .. } = found;
+                let exports = Packed::plain(&analysis.exports);
+                let summary = Summary { version, manifest: analysis.manifest.id, framework, exports, cases: None };
                 // A cache that cannot be written only costs time.
                 _ = std::fs::remove_file(cache.with_extension("analysis"));
                 _ = file::write(&cache, &summary, Durability::Cache);
@@ -119,10 +127,13 @@ impl Module {
     }
 
     /// Writes `analysis` to the cache while we go on.
-    fn save(&self, analysis: Analysis) -> Analysis {
+    fn save(&self, Analysed { analysis, bytes, .. }: Analysed) -> Analysis {
         let (path, version) = (self.cache.with_extension("analysis"), (self.maker, self.stamp));
         let cached = Cached { version, analysis: analysis.clone() };
-        let write = move || _ = file::write(&path, &cached, Durability::Cache);
+        let write = move || {
+            _ = file::write(&path, &cached, Durability::Cache);
+            drop(bytes);
+        };
         *crate::locked(&self.saving) = std::thread::Builder::new().spawn(write).ok();
         analysis
     }
@@ -141,7 +152,7 @@ impl Module {
         self.analysis.get_or_init(read).as_ref().or_else(|| {
             // Under no lock: an analysis needs the pool's threads, which may be waiting here too.
             if self.remade.get().is_none() {
-                let remade = analyse_file(&self.path, self.stamp, &self.roots).map(|it| it.0).filter(is_ours);
+                let remade = analyse_file(&self.path, self.stamp, &self.roots).filter(|it| is_ours(&it.analysis));
                 self.remade.get_or_init(|| remade.map(|analysis| self.save(analysis)));
             }
             self.remade.get()?.as_ref()

@@ -39,6 +39,7 @@ pub use archive::{archive_digest, defined_functions, loaded_digest};
 pub use debug::debug_file;
 pub use elf::ElfError;
 pub use foreign::Linkage;
+pub use memmap2::Mmap;
 pub use plan::{Behaviour, ProbePlan};
 pub use state::StateUse;
 pub use x86::getenv::{VariableLog, hook_getenv};
@@ -147,7 +148,7 @@ pub fn loaded_part(program: &[u8]) -> &[u8] {
 }
 
 /// Maps a program or library to read it.
-pub fn map_file(file: &std::fs::File) -> std::io::Result<memmap2::Mmap> {
+pub fn map_file(file: &std::fs::File) -> std::io::Result<Mmap> {
     // SAFETY: the map is only read. Linkers replace their output instead of rewriting it, so the bytes stay put; callers
     // compare the file's stamp afterwards and discard what they made of a file that changed all the same.
     unsafe { memmap2::Mmap::map(file) }
