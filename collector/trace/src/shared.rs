@@ -121,3 +121,23 @@ impl AsFd for SharedMap {
         self.file.as_fd()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use testimpact_schemas::probe::{Address, PAGE, Pages};
+
+    #[test]
+    fn every_byte_of_code_arrives_whatever_its_size() {
+        let (pages, byte) = (|length| Pages { address: Address(0), length }, |offset: u64| (offset % 251) as u8 + 1);
+        let huge = HUGE_PAGE as u64;
+        for length in [PAGE, huge - PAGE, huge, huge + PAGE, 3 * huge + huge / 2] {
+            let layout = ProbeLayout { text: pages(length), stubs: pages(2 * PAGE), map: pages(PAGE) };
+            let read_text = |offset, piece: &mut [u8]| piece.iter_mut().zip(offset..).for_each(|it| *it.0 = byte(it.1));
+            let stubs = Vec::from_iter((length..length + PAGE + 1).map(byte));
+            let mut written = vec![0; length as usize + stubs.len()];
+            SharedCode::new(layout, read_text, &stubs).unwrap().file.read_exact_at(&mut written, 0).unwrap();
+            assert!(written.iter().zip(0..).all(|(&found, offset)| found == byte(offset)), "of {length}");
+        }
+    }
+}

@@ -263,3 +263,22 @@ fn restorable_word(sites: &[Address], index: usize) -> Option<Address> {
             && after.is_none_or(|&after| start + 8 <= after)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_the_same_in_pieces_of_any_size() {
+        let pages = |address, length| Pages { address: Address(address), length };
+        let layout = ProbeLayout { text: pages(0x1000, 24), stubs: pages(0, 0), map: pages(0, 0) };
+        let jumps = [(0x1000, 0x1105), (0x1005, 0x1009), (0x100d, 0x1012)].map(|it| (Address(it.0), Address(it.1)));
+        let code = ProbedCode { layout, stubs: Vec::new(), original: &[7; 21], jumps: jumps.into() };
+        let expected = [0xe9, 0, 1, 0, 0, 0xe9, 0xff, 0xff, 0xff, 0xff, 7, 7, 7, 0xe9, 0, 0, 0, 0, 7, 7, 7, 0, 0, 0];
+        for size in 1..=expected.len() {
+            let mut text = [1; 24];
+            text.chunks_mut(size).zip((0..).step_by(size)).for_each(|(piece, offset)| code.read_text(offset, piece));
+            assert_eq!(text, expected, "in pieces of {size}");
+        }
+    }
+}
