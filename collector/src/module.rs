@@ -65,6 +65,11 @@ impl Drop for Module {
     }
 }
 
+/// Where the analysis is, beside the summary at `cache`.
+fn analysis_path(cache: &Path) -> PathBuf {
+    cache.with_extension("analysis")
+}
+
 struct Analysed {
     analysis: Analysis,
     framework: Option<Framework>,
@@ -88,7 +93,7 @@ impl Module {
         let version = (modules.maker, stamp);
         let mut fresh = None;
         // The analysis is written last, and an interrupted command may not have come to that.
-        let is_usable = |summary: &Summary| summary.version == version && cache.with_extension("analysis").exists();
+        let is_usable = |summary: &Summary| summary.version == version && analysis_path(&cache).exists();
         let summary = match file::read::<Summary>(&cache).ok().filter(is_usable) {
             Some(summary) => summary,
             None => {
@@ -97,7 +102,7 @@ impl Module {
                 let exports = Packed::plain(&analysis.exports);
                 let summary = Summary { version, manifest: analysis.manifest.id, framework, exports, cases: None };
                 // A cache that cannot be written only costs time.
-                _ = std::fs::remove_file(cache.with_extension("analysis"));
+                _ = std::fs::remove_file(analysis_path(&cache));
                 _ = file::write(&cache, &summary, Durability::Cache);
                 fresh = Some(found);
                 summary
@@ -122,13 +127,15 @@ impl Module {
             roots: modules.roots.clone(),
             maker: modules.maker,
         };
-        fresh.into_iter().for_each(|analysis| _ = module.analysis.set(Some(module.save(analysis))));
+        if let Some(analysed) = fresh {
+            _ = module.analysis.set(Some(module.save(analysed)));
+        }
         Some(module)
     }
 
     /// Writes `analysis` to the cache while we go on.
     fn save(&self, Analysed { analysis, bytes, .. }: Analysed) -> Analysis {
-        let (path, version) = (self.cache.with_extension("analysis"), (self.maker, self.stamp));
+        let (path, version) = (analysis_path(&self.cache), (self.maker, self.stamp));
         let cached = Cached { version, analysis: analysis.clone() };
         let write = move || {
             _ = file::write(&path, &cached, Durability::Cache);
@@ -146,7 +153,7 @@ impl Module {
     pub(crate) fn analysis(&self) -> Option<&Analysis> {
         let is_ours = |analysis: &Analysis| analysis.manifest.id == self.manifest_id;
         let read = || {
-            let cached = file::read::<Cached>(&self.cache.with_extension("analysis")).ok()?;
+            let cached = file::read::<Cached>(&analysis_path(&self.cache)).ok()?;
             Some(cached.analysis).filter(|analysis| cached.version == (self.maker, self.stamp) && is_ours(analysis))
         };
         self.analysis.get_or_init(read).as_ref().or_else(|| {
@@ -204,8 +211,7 @@ impl Module {
     /// Whether this very build of it has been through [`Module::mark_seen`].
     pub fn was_seen(&self, configuration: &Configuration) -> bool {
         let identity = |path: PathBuf| FileStamp::of(&path).map(|stamp| stamp.identity);
-        identity(self.seen_path(configuration))
-            .is_some_and(|it| Some(it) == identity(self.cache.with_extension("analysis")))
+        identity(self.seen_path(configuration)).is_some_and(|it| Some(it) == identity(analysis_path(&self.cache)))
     }
 
     /// Its manifest as [`Module::mark_seen`] left it, if that differs from the present one.
@@ -221,6 +227,6 @@ impl Module {
         self.finish_saving();
         // Without it, the next command only says less about what changed.
         _ = std::fs::remove_file(&seen);
-        _ = std::fs::hard_link(self.cache.with_extension("analysis"), seen);
+        _ = std::fs::hard_link(analysis_path(&self.cache), seen);
     }
 }

@@ -126,13 +126,11 @@ pub fn write<T: Stored>(path: &Path, value: &T, durability: Durability) -> io::R
 #[serde(bound = "")]
 pub struct Packed<T> {
     compressed: bool,
+    /// Empty for a deferred value, which is encoded whenever it is written.
     #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
     #[serde(skip)]
     value: OnceLock<Option<Arc<T>>>,
-    /// There are no `bytes`: the value is encoded whenever it is written.
-    #[serde(skip)]
-    is_deferred: bool,
 }
 
 fn pack<T: Serialize>(value: &T, compressed: bool) -> Vec<u8> {
@@ -149,14 +147,14 @@ impl<T: Serialize> Serialize for Packed<T> {
 
 impl<T> Packed<T> {
     fn deferred_value(&self) -> Option<&Arc<T>> {
-        self.value.get()?.as_ref().filter(|_| self.is_deferred)
+        self.value.get()?.as_ref().filter(|_| self.bytes.is_empty())
     }
 }
 
 impl<T: Serialize + DeserializeOwned> Packed<T> {
     /// For digests, which do not compress.
     pub fn plain(value: &T) -> Packed<T> {
-        Packed { compressed: false, bytes: pack(value, false), value: OnceLock::new(), is_deferred: false }
+        Packed { compressed: false, bytes: pack(value, false), value: OnceLock::new() }
     }
 
     pub fn compressed(value: &T) -> Packed<T> {
@@ -165,12 +163,12 @@ impl<T: Serialize + DeserializeOwned> Packed<T> {
 
     /// From a borrowed value that encodes as a `T` does.
     pub(crate) fn compressed_as(value: &impl Serialize) -> Packed<T> {
-        Packed { compressed: true, bytes: pack(value, true), value: OnceLock::new(), is_deferred: false }
+        Packed { compressed: true, bytes: pack(value, true), value: OnceLock::new() }
     }
 
     /// For a value that is needed sooner than its bytes.
     pub fn deferred(value: T) -> Packed<T> {
-        Packed { compressed: false, bytes: Vec::new(), value: Some(Arc::new(value)).into(), is_deferred: true }
+        Packed { compressed: false, bytes: Vec::new(), value: Some(Arc::new(value)).into() }
     }
 
     pub(crate) fn deferred_compressed(value: T) -> Packed<T> {

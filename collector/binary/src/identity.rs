@@ -119,16 +119,33 @@ impl FirstName {
     }
 }
 
+/// What the functions that share a [`Name`] have in common, worked out once.
+#[derive(Clone, Copy)]
+struct Stem {
+    scheme: Hasher,
+    /// `scheme`, and then the name's text.
+    text: Hasher,
+    is_initialiser: bool,
+    is_library_code: bool,
+}
+
+impl Stem {
+    fn of(name: &Name) -> Stem {
+        let mut hasher = Hasher::default();
+        Stem {
+            scheme: *hasher.number(name.scheme as u64),
+            text: *hasher.bytes(&name.text),
+            is_initialiser: name.text.starts_with("_GLOBAL__sub_I_"),
+            is_library_code: name.is_standard() && !name.text.contains("drop_in_place<"),
+        }
+    }
+}
+
 fn first_names(code: &Code, sources: &Sources) -> Vec<FirstName> {
-    let start = |name: &Name| {
-        let scheme = *Hasher::default().number(name.scheme as u64);
-        let is_library_code = name.is_standard() && !(name.is_drop_glue() && name.text.contains("drop_in_place<"));
-        (scheme, *{ scheme }.bytes(&name.text), name.text.starts_with("_GLOBAL__sub_I_"), is_library_code)
-    };
-    let starts: Vec<_> = code.outline.names.distinct.par_iter().map(start).collect();
+    let stems: Vec<_> = code.outline.names.distinct.par_iter().map(Stem::of).collect();
     let first = |index: FunctionIndex| {
-        let (function, (mut scheme, mut text, is_initialiser, is_library_code)) =
-            (&code[index], starts[code.outline.names.number(index)]);
+        let function = &code[index];
+        let Stem { mut scheme, mut text, is_initialiser, is_library_code } = stems[code.outline.names.number(index)];
         let name = match (function.name.scheme, sources.of(index).arguments) {
             // GCC names a file's initialiser after the first thing in the file.
             _ if is_initialiser => scheme.bytes(function.symbol.file),

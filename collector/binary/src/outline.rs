@@ -93,7 +93,7 @@ pub fn through_tables<'a>(elf: &Elf<'a>, address: Address) -> Pointee<'a> {
 fn pieces<'a>(elf: &Elf<'a>) -> Vec<(Symbol<'a>, u64)> {
     let mut pieces: Vec<(Symbol, u64)> = Vec::with_capacity(elf.functions.len());
     for section in elf.sections.iter().filter(|section| section.role == Role::Code) {
-        let bytes = |range: Range<Address>| &elf.bytes_at(range.start)[..(range.end - range.start) as usize];
+        let bytes = |range: Range<Address>| elf.bytes_in(&range);
         let first = elf.functions.partition_point(|symbol| symbol.start < section.range.start);
         let symbols = &elf.functions[first..elf.functions.partition_point(|symbol| symbol.start < section.range.end)];
         let nameless = |start| Symbol { name: b"", file: b"", start, size: 0 };

@@ -47,7 +47,7 @@ pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a A
         target_name(elf, code, it).is_some_and(|name| REGISTRARS.iter().any(|it| name.starts_with(it)))
     };
     let initialisers: Vec<_> = code
-        .named(|name| !name.is_rust() && is_initialiser(name))
+        .named(is_initialiser)
         .map(|(index, function)| (index, all_references(elf, function)))
         .filter(|(_, references)| references.iter().any(registers))
         .collect();

@@ -205,7 +205,6 @@ impl<'a> Extents<'a> {
             return chunk.start..if before_next { (chunk.end + 16).min(section.end) } else { chunk.end };
         }
         let within = |bytes: u64, strength| self.next_cut(index, strength, Address(target.0.saturating_add(bytes)));
-        let bytes = self.elf.bytes_at(target);
         let own = self.elf.bytes_in(&(target..chunk.end));
         let filled = own.iter().rposition(|&byte| byte != 0).map_or(0, |last| last as u64 + 1);
         let past_fields = || within(chunk.end - target + BIAS, Cut::Firm);
@@ -228,6 +227,7 @@ impl<'a> Extents<'a> {
             _ if usage.formats && own.len() >= 3 && letters() == own.len() as u64 => chunk.end,
             // A linker can fold one C string into the end of another.
             _ if own.iter().filter(|&&byte| is_printable(byte)).count() * 2 >= own.len() => {
+                let bytes = self.elf.bytes_at(target);
                 within(memchr::memchr(0, bytes).map_or(bytes.len(), |nul| nul + 1) as u64, Cut::Firm)
                     .max(if letters() < 5 { past_fields() } else { target })
             }

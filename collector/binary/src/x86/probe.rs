@@ -205,6 +205,16 @@ pub fn probe<'a>(program: &'a [u8], sites: &[Address], trampolines: Trampolines)
     probe_sites(&Elf::outline(program)?, sites, trampolines).ok_or(ElfError::Layout)
 }
 
+/// What a stub is made from.
+#[derive(Clone, Default)]
+struct Site {
+    /// In the order of addresses.
+    place: usize,
+    /// The word that retiring restores, with its bytes.
+    window: Option<(Address, [u8; 8])>,
+    start: [u8; DISPLACED_LIMIT],
+}
+
 fn probe_sites<'a>(elf: &Elf<'a>, sites: &[Address], trampolines: Trampolines) -> Option<ProbedCode<'a>> {
     const RETIRE_SIZE: u64 = 33;
     let count = sites.len() as u64;
@@ -213,20 +223,19 @@ fn probe_sites<'a>(elf: &Elf<'a>, sites: &[Address], trampolines: Trampolines) -
     let (sorted, numbers): (Vec<_>, Vec<usize>) = sorted.into_iter().unzip();
     let mut code = lay_out(elf, &sorted, count * STUB_LIMIT, count * COUNTER as u64)?;
     let (layout, original) = (code.layout, code.original);
-    let from = |address: Address| original.get((address - layout.text.address) as usize..).unwrap_or_default();
+    let word_at = |at: Address| Some((at, *original.get((at - layout.text.address) as usize..)?.first_chunk()?));
     // The code is read in the order of its addresses, which is kind to the cache.
-    let mut starts = vec![(0, None, [0; DISPLACED_LIMIT]); sites.len()];
-    for (place, number) in numbers.into_iter().enumerate() {
+    let mut read = vec![Site::default(); sites.len()];
+    for (place, (number, &entry)) in numbers.into_iter().zip(&sorted).enumerate() {
         let window = restorable_word(&sorted, place).filter(|_| trampolines == Trampolines::Retiring);
-        let (start, own) =
-            (&mut starts[number], elf.bytes_in(&(sorted[place]..sorted[place] + DISPLACED_LIMIT as u64)));
-        (start.0, start.1) = (place, window.and_then(|at| Some((at, *from(at).first_chunk::<8>()?))));
-        start.2[..own.len()].copy_from_slice(own);
+        let (own, mut start) = (elf.bytes_in(&(entry..entry + DISPLACED_LIMIT as u64)), [0; DISPLACED_LIMIT]);
+        start[..own.len()].copy_from_slice(own);
+        read[number] = Site { place, window: window.and_then(word_at), start };
     }
     // The code that retires stubs is rarely run, so it keeps to pages of its own.
     let mut retiring = Assembler::new(layout.stubs.address);
     let mut stubs = Assembler::new(layout.stubs.address + count * RETIRE_SIZE);
-    for (index, (&entry, (place, window, start))) in sites.iter().zip(starts).enumerate() {
+    for (index, (&entry, Site { place, window, start })) in sites.iter().zip(read).enumerate() {
         code.jumps[place].1 = stubs.here();
         let counter = layout.map.address + (index * COUNTER) as u64;
         if let Some((window, original)) = window {
