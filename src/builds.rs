@@ -125,7 +125,7 @@ pub fn of_commit(workspace: &Workspace, catalog: &Catalog, git: &Git, commit: &s
     let root: PathBuf = top.join(&git.prefix).components().collect();
     let options = BuildOptions { quiet: true, ..workspace.options.clone() };
     let (project, options) = workspace.project.copy_at(&root, &options)?;
-    let built = project.build(&options, &workspace.settings, &|_, _| {}).map_err(|error| {
+    let built = project.build(&options, &workspace.settings, &|_, _, _| {}).map_err(|error| {
         anyhow!("commit {commit:.9} does not build here; choose another revision, or mend this: {error}")
     })?;
     let copy = Workspace { project, options, ..workspace.clone() };

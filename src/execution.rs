@@ -11,7 +11,7 @@ use crate::unreached::Rebuilt;
 use crate::workspace::{Current, Recorded, Workspace};
 use anyhow::Result;
 use std::collections::{HashMap, HashSet};
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 use testimpact_collector::{Cancel, Finished, Job, Observer, Progress, Recorder, Roles, RunOptions};
 use testimpact_schemas::impact::{Evidence, Outcome, Run};
@@ -66,7 +66,7 @@ impl Execution<'_> {
     pub fn run_and_report(&self, selected: &Selected) -> Result<Executed> {
         let Execution { workspace, current, recorded, .. } = *self;
         let (style, started) = (ui::style(), Instant::now());
-        let rebuilt = Rebuilt::new(workspace, current);
+        let rebuilt = LazyLock::new(|| Rebuilt::new(workspace, current));
         let unreached = LazyLock::new(|| rebuilt.unreached(&recorded.history, &selected.choice.changed));
         // Unless it is shown first, the tests need not wait for it.
         let mut selection = selected.report(workspace);
@@ -89,6 +89,7 @@ impl Execution<'_> {
 
         let (observer, options) = (Observer::new(&current.inputs), self.options());
         let housekeeping = || {
+            current.inputs.modules.all().iter().for_each(|module| module.start_saving());
             LazyLock::force(&unreached);
             Known::remember(workspace, &current.tests.tests, current.outside_packages(), Default::default());
             rebuilt.mark_seen();
@@ -103,7 +104,9 @@ impl Execution<'_> {
             let (human, cancel, finished) = (Human::new(jobs.len()), Cancel::on_signals()?, Mutex::new(Vec::new()));
             let reported: HashMap<_, _> =
                 selection.tests.iter().filter(|_| style.json).map(|test| (test.test_id(), test)).collect();
+            let under_way = OnceLock::new();
             let show = |progress: Progress| {
+                _ = under_way.set(());
                 human.show(&progress);
                 if let (Progress::Finished(test), Ok(mut finished)) = (progress, finished.lock()) {
                     reported.get(&test.id).inspect(|reported| ui::json(&finished_event(reported, test)));
@@ -111,8 +114,13 @@ impl Execution<'_> {
                 }
             };
             let outcome = std::thread::scope(|scope| {
-                scope.spawn(housekeeping);
+                // The first test has the processors first.
+                scope.spawn(|| {
+                    under_way.wait();
+                    housekeeping()
+                });
                 let (recorder, outcome) = testimpact_collector::run(&jobs, &observer, &options, &cancel, &show);
+                _ = under_way.set(());
                 self.store(recorder, selected).and(outcome.map_err(Into::into))
             });
             let finished = finished.into_inner().unwrap_or_default();

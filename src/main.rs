@@ -24,7 +24,10 @@ mod workspace;
 use clap::Parser;
 use exit::Exit;
 use std::process::ExitCode;
-use testimpact_collector::keeper;
+use testimpact_collector::{Reserve, keeper};
+
+#[global_allocator]
+static RESERVE: Reserve = Reserve::empty();
 
 fn main() -> ExitCode {
     let mut arguments: Vec<_> = std::env::args_os().collect();

@@ -3,14 +3,14 @@
 use crate::args::BuildArgs;
 use crate::exit::Usage;
 use crate::known::Known;
-use crate::ui;
+use crate::{RESERVE, ui};
 use anyhow::{Context, Result};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::SystemTime;
 use testimpact_collector::{Ignored, Inputs, Modules, Opened, Tests, discover};
-use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, System, cargo};
+use testimpact_harness::{BuildOptions, Built, HarnessError, ModuleFile, Project, Stage, System, cargo};
 use testimpact_schemas::impact::History;
 use testimpact_schemas::settings::Settings;
 use testimpact_schemas::{Configuration, Root, Roots};
@@ -137,21 +137,27 @@ impl Workspace {
     /// Analyses each program that is finished while others are still being built.
     fn build_with(&self, options: &BuildOptions) -> Result<Current> {
         let (started, opened) = (SystemTime::now(), &Opened::default());
-        let ((linked, queue), has_ended) = (mpsc::channel(), &AtomicBool::new(false));
+        let ((told, queue), has_ended) = (mpsc::channel(), &AtomicBool::new(false));
         let queue = &Mutex::new(queue);
         let next = || queue.lock().ok()?.recv().ok().filter(|_| !has_ended.load(Ordering::Relaxed));
-        let work = move || {
-            std::iter::from_fn(next).for_each(|(module, roots)| _ = self.load_modules(&[module], &roots, opened))
+        let follow = |(stage, module, roots): (Stage, ModuleFile, Roots)| match stage {
+            // An analysis takes up to about twice its program's size.
+            Stage::Compiling => RESERVE.warm(module.path.metadata().map_or(0, |previous| 2 * previous.len())),
+            Stage::Linked => _ = self.load_modules(&[module], &roots, opened),
         };
         std::thread::scope(move |scope| {
-            (0..Modules::AT_ONCE).for_each(|_| _ = scope.spawn(work));
-            let built = self.project.build(options, &self.settings, &|module, roots| _ = linked.send((module, roots)));
+            let reserve = RESERVE.keep();
+            (0..Modules::AT_ONCE).for_each(|_| _ = scope.spawn(move || std::iter::from_fn(next).for_each(follow)));
+            let tell = |stage, module, roots| _ = told.send((stage, module, roots));
+            let built = self.project.build(options, &self.settings, &tell);
             has_ended.store(true, Ordering::Relaxed);
             let mut built = built?;
             if built.suites.is_empty() && self.project.system == System::Custom {
                 Known::add_collected_suites(self, &mut built);
             }
-            self.analyse(built, started, opened)
+            let current = self.analyse(built, started, opened);
+            drop(reserve);
+            current
         })
     }
 

@@ -8,11 +8,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, OnceLock};
 use std::thread::JoinHandle;
+use std::time::Duration;
 use testimpact_binary::{Analysis, Mmap, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
 use testimpact_harness::{Framework, Listed, ModuleFile};
 use testimpact_schemas::file::{self, Durability, Packed, Stored};
 use testimpact_schemas::manifest::Manifest;
 use testimpact_schemas::{Configuration, Digest, Hasher, ModuleKey, Place, Roots};
+
+/// An analysis is written to the cache this long after it is made, or on demand: the first test needs the processors.
+const SAVING_DELAY: Duration = Duration::from_millis(150);
 
 /// What a command that finds nothing changed needs of a module.
 #[derive(Clone, Serialize, Deserialize)]
@@ -133,11 +137,12 @@ impl Module {
         Some(module)
     }
 
-    /// Writes `analysis` to the cache while we go on.
+    /// Writes `analysis` to the cache soon, while we go on.
     fn save(&self, Analysed { analysis, bytes, .. }: Analysed) -> Analysis {
         let (path, version) = (analysis_path(&self.cache), (self.maker, self.stamp));
         let cached = Cached { version, analysis: analysis.clone() };
         let write = move || {
+            std::thread::park_timeout(SAVING_DELAY);
             _ = file::write(&path, &cached, Durability::Cache);
             drop(bytes);
         };
@@ -145,7 +150,13 @@ impl Module {
         analysis
     }
 
+    /// Ends the delay before its analysis is written.
+    pub fn start_saving(&self) {
+        crate::locked(&self.saving).iter().for_each(|writer| writer.thread().unpark());
+    }
+
     fn finish_saving(&self) {
+        self.start_saving();
         _ = crate::locked(&self.saving).take().map(JoinHandle::join);
     }
 

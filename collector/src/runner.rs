@@ -245,6 +245,9 @@ impl<'a> Run<'a> {
             self.conclude(index, Finished { cause: Some(cause), ..finished }, Footprint::default());
             return Ok(());
         }
+        // Otherwise this would count towards the first test's time, and its limit.
+        let module = test.suite.module.as_ref().and_then(|key| self.observer.inputs.modules.get(key));
+        module.filter(|module| module.collected).inspect(|module| _ = self.observer.probed(module));
         (self.progress)(Progress::Started(test));
         let Tried { mut attempt, mut footprint, claims, outputs } = self.observed(index, worker, spare)?;
         (finished.claims, finished.outputs) = (claims, outputs);

@@ -62,12 +62,17 @@ impl Framework {
     }
 
     /// Lists the cases. `run` runs the program with some arguments and returns what it printed.
-    pub fn list<E>(self, run: impl Fn(&[&str]) -> Result<String, E>) -> Result<Vec<Listed>, E> {
+    pub fn list<E: Send>(self, run: impl Fn(&[&str]) -> Result<String, E> + Sync) -> Result<Vec<Listed>, E> {
         let listed = |name: &str, ignored| Listed { name: name.to_owned(), ignored };
         Ok(match self {
             Framework::Libtest | Framework::LibtestMimic => {
-                let (all, ignored) =
-                    (run(&["--list", "--format", "terse"])?, run(&["--list", "--format", "terse", "--ignored"])?);
+                let list_ignored = || run(&["--list", "--format", "terse", "--ignored"]);
+                let (all, ignored) = std::thread::scope(|scope| {
+                    // A program that makes its cases at run time may not expect a rival.
+                    let early = self.has_fixed_cases().then(|| scope.spawn(list_ignored));
+                    let all = run(&["--list", "--format", "terse"])?;
+                    Ok((all, early.and_then(|it| it.join().ok()).unwrap_or_else(list_ignored)?))
+                })?;
                 let ignored: std::collections::HashSet<_> = libtest_names(&ignored).collect();
                 libtest_names(&all).map(|name| listed(name, ignored.contains(name))).collect()
             }

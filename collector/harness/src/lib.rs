@@ -11,7 +11,7 @@ pub mod scan;
 mod suite;
 
 pub use framework::{Framework, Invocation, Listed};
-pub use project::{BuildOptions, Built, ModuleFile, Project, System};
+pub use project::{BuildOptions, Built, ModuleFile, Project, Stage, System};
 pub use properties::{LimitAfterMatch, Properties};
 pub use suite::{Environment, Split, Suite, Test};
 

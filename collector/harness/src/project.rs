@@ -135,7 +135,7 @@ impl Project {
         }))
     }
 
-    pub fn build(&self, options: &BuildOptions, settings: &Settings, linked: Linked) -> Result<Built, HarnessError> {
+    pub fn build(&self, options: &BuildOptions, settings: &Settings, tell: Tell) -> Result<Built, HarnessError> {
         if self.system != System::Cargo && !options.cargo.arguments.is_empty() {
             return Err(HarnessError::Usage(format!(
                 "`{}` is an option of Cargo, which does not build this project",
@@ -143,7 +143,7 @@ impl Project {
             )));
         }
         let mut built = match self.system {
-            System::Cargo => cargo::build(self, options, linked)?,
+            System::Cargo => cargo::build(self, options, tell)?,
             System::CMake => cmake::build(self, options)?,
             System::Custom => custom::build(self, options, settings)?,
         };
@@ -217,8 +217,16 @@ impl Project {
     }
 }
 
-/// Told of a module that is ready while the build goes on, with the roots that the build is likely to have.
-pub type Linked<'a> = &'a (dyn Fn(ModuleFile, Roots) + Sync);
+/// How far the build has come with a module.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The file at its path, if any, is still the previous build's.
+    Compiling,
+    Linked,
+}
+
+/// Told of modules while the build goes on, with the roots that the build is likely to have.
+pub type Tell<'a> = &'a (dyn Fn(Stage, ModuleFile, Roots) + Sync);
 
 pub(crate) fn own_environment() -> Arc<Environment> {
     Arc::new(std::env::vars_os().collect())

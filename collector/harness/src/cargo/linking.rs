@@ -3,6 +3,7 @@
 //! rustc keeps a folder named `rustc…` beside a program while it links that. Until the folder has gone, a wrapper of the
 //! linker may still rewrite the program, under whoever has mapped it.
 
+use crate::project::Stage;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use std::collections::HashSet;
@@ -21,12 +22,14 @@ pub(super) struct Linking<'a> {
 impl<'a> Linking<'a> {
     pub fn watch(folder: &'a Path) -> io::Result<Linking<'a>> {
         let events = inotify::init(CreateFlags::CLOEXEC)?;
-        inotify::add_watch(&events, folder, WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVED_TO)?;
+        let kinds = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVED_TO | WatchFlags::CLOSE_WRITE;
+        inotify::add_watch(&events, folder, kinds)?;
         Ok(Linking { folder, events })
     }
 
-    /// Tells `linked` of each new file without an extension once no linker is at work, until `end` is closed.
-    pub fn follow(self, end: &PipeReader, linked: impl Fn(PathBuf)) -> io::Result<()> {
+    /// Until `end` is closed, tells of each program: when its list of sources is written, which comes early in its
+    /// compilation, and when it is new and no linker is at work.
+    pub fn follow(self, end: &PipeReader, tell: impl Fn(Stage, PathBuf)) -> io::Result<()> {
         let (mut buffer, mut linkers, mut written) = ([MaybeUninit::uninit(); 1 << 14], HashSet::new(), Vec::new());
         let mut events = inotify::Reader::new(&self.events, &mut buffer);
         loop {
@@ -40,10 +43,17 @@ impl<'a> Linking<'a> {
             let event = events.next()?;
             // An event without a name says that others were lost.
             let Some(name) = event.file_name().map(|name| name.to_bytes()) else { break };
-            match (event.events().contains(ReadFlags::ISDIR), event.events().contains(ReadFlags::DELETE)) {
+            let (is, path) = (|kind| event.events().contains(kind), |name| self.folder.join(OsStr::from_bytes(name)));
+            if is(ReadFlags::CLOSE_WRITE) {
+                name.strip_suffix(b".d").into_iter().for_each(|program| tell(Stage::Compiling, path(program)));
+                continue;
+            }
+            match (is(ReadFlags::ISDIR), is(ReadFlags::DELETE)) {
                 (true, false) if name.starts_with(b"rustc") => _ = linkers.insert(name.to_vec()),
-                (true, true) if linkers.remove(name) && linkers.is_empty() => written.drain(..).for_each(&linked),
-                (false, false) if !name.contains(&b'.') => written.push(self.folder.join(OsStr::from_bytes(name))),
+                (true, true) if linkers.remove(name) && linkers.is_empty() => {
+                    written.drain(..).for_each(|program| tell(Stage::Linked, program))
+                }
+                (false, false) if !name.contains(&b'.') => written.push(path(name)),
                 _ => {}
             }
         }
@@ -70,13 +80,15 @@ mod tests {
         }
         fs::remove_dir(at("rustcA")).unwrap();
         std::thread::scope(|scope| {
-            scope.spawn(|| linking.follow(&end, |path| tell.send(path).unwrap()).unwrap());
+            scope.spawn(|| linking.follow(&end, |stage, path| tell.send((stage, path)).unwrap()).unwrap());
+            let compiling = told.recv_timeout(std::time::Duration::from_secs(20)).ok();
             let early = told.recv_timeout(std::time::Duration::from_millis(100)).ok();
             fs::rename(at("second.tmp"), at("second")).unwrap();
             fs::remove_dir(at("rustcB")).unwrap();
             let late = [(); 2].map(|()| told.recv_timeout(std::time::Duration::from_secs(20)).ok());
             drop(ender);
-            assert_eq!((early, late), (None, [Some(at("first")), Some(at("second"))]));
+            assert_eq!((compiling, early), (Some((Stage::Compiling, at("first"))), None));
+            assert_eq!(late, ["first", "second"].map(|name| Some((Stage::Linked, at(name)))));
         });
     }
 }

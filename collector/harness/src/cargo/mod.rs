@@ -12,7 +12,7 @@ pub use consulted::Consulted;
 pub use sources::Sources;
 
 use crate::HarnessError;
-use crate::project::{BuildOptions, Built, Linked, ModuleFile, Project, failure, relay};
+use crate::project::{BuildOptions, Built, ModuleFile, Project, Stage, Tell, failure, relay};
 use describe::{Artifact, Description};
 use linking::Linking;
 use serde::{Deserialize, Serialize};
@@ -157,7 +157,7 @@ pub fn build_programs(project: &Project, options: &BuildOptions) -> Result<Vec<M
     Ok(converse(command, options, &|_| {}, &|| {})?.modules())
 }
 
-pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -> Result<Built, HarnessError> {
+pub(crate) fn build(project: &Project, options: &BuildOptions, tell: Tell) -> Result<Built, HarnessError> {
     let configured = Configured::load(project, &options.cargo).map_err(|error| {
         let cause = std::error::Error::source(&error).map(|cause| format!(": {cause}")).unwrap_or_default();
         HarnessError::BuildFailed(format!("{error}{cause}"))
@@ -170,9 +170,9 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -
         let mut command = options.cargo.command("test", project, options.colour);
         command.arg("--no-run").args(&options.cargo.arguments);
         let reports = remembered.reports();
-        let tell = |module: ModuleFile| {
+        let tell = |stage, module: ModuleFile| {
             let roots = describe::roots(Some(&module.path), &reports, project, &options.cargo);
-            linked(module, roots)
+            tell(stage, module, roots)
         };
         let mut description = converse_and_watch(command, options, &remembered.modules, &tell)?;
         if description.digest(project) == remembered.build {
@@ -198,23 +198,25 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, linked: Linked) -
     description.into_built(project, &options.cargo, &configured)
 }
 
-/// As [`converse`]. It tells `linked` of each module that is made anew, perhaps twice: early if it is among `expected`.
+/// As [`converse`]. It tells of each module that is linked anew, perhaps twice, and sooner of those that are `expected`.
 fn converse_and_watch(
     command: Command,
     options: &BuildOptions,
     expected: &[ModuleFile],
-    linked: &(dyn Fn(ModuleFile) + Sync),
+    tell: &(dyn Fn(Stage, ModuleFile) + Sync),
 ) -> Result<Description, HarnessError> {
     let (end, ender) = std::io::pipe().ok().unzip();
     let folder = expected.iter().filter(|module| module.has_hashed_name).find_map(|module| module.path.parent());
-    let tell = |path: PathBuf| expected.iter().filter(|module| module.path == path).cloned().for_each(linked);
+    let seen =
+        |stage, path: PathBuf| expected.iter().filter(|it| it.path == path).for_each(|it| tell(stage, it.clone()));
     // If we cannot watch, Cargo's message still comes.
-    let watch = || Linking::watch(folder?).ok()?.follow(end.as_ref()?, tell).ok();
+    let watch = || Linking::watch(folder?).ok()?.follow(end.as_ref()?, seen).ok();
     let is_watching = Once::new();
     std::thread::scope(|scope| {
         let _ender = ender;
         let compiles = || is_watching.call_once(|| _ = scope.spawn(watch));
-        converse(command, options, &|artifact| artifact.module().into_iter().for_each(linked), &compiles)
+        let rebuilt = |artifact: &Artifact| artifact.module().into_iter().for_each(|it| tell(Stage::Linked, it));
+        converse(command, options, &rebuilt, &compiles)
     })
 }
 
