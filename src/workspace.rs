@@ -141,8 +141,11 @@ impl Workspace {
         let queue = &Mutex::new(queue);
         let next = || queue.lock().ok()?.recv().ok().filter(|_| !has_ended.load(Ordering::Relaxed));
         let follow = |(stage, module, roots): (Stage, ModuleFile, Roots)| match stage {
-            // An analysis takes up to about twice its program's size.
-            Stage::Compiling => RESERVE.warm(module.path.metadata().map_or(0, |previous| 2 * previous.len())),
+            Stage::Compiling => {
+                opened.expect(&module, &self.load_modules(&[], &roots, opened));
+                // An analysis takes up to about twice its program's size.
+                RESERVE.warm(module.path.metadata().map_or(0, |previous| 2 * previous.len()));
+            }
             Stage::Linked => _ = self.load_modules(&[module], &roots, opened),
         };
         std::thread::scope(move |scope| {

@@ -13,6 +13,7 @@ mod inputs;
 mod lent;
 mod module;
 mod modules;
+mod notes;
 mod observer;
 mod output;
 mod paths;

@@ -1,6 +1,7 @@
 //! A program or library of the project, analysed once per build. The analysis is cached beside the build.
 
 use crate::modules::Modules;
+use crate::notes;
 use crate::stamp::FileStamp;
 use serde::{Deserialize, Serialize};
 use std::fs::File;
@@ -9,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
-use testimpact_binary::{Analysis, Mmap, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
+use testimpact_binary::{Analysis, Memo, Mmap, StateUse, analyse, analyse_state, debug_file, loaded_part, map_file};
 use testimpact_harness::{Framework, Listed, ModuleFile};
 use testimpact_schemas::file::{self, Durability, Packed, Stored};
 use testimpact_schemas::manifest::Manifest;
@@ -77,23 +78,27 @@ fn analysis_path(cache: &Path) -> PathBuf {
 struct Analysed {
     analysis: Analysis,
     framework: Option<Framework>,
+    memo: Memo,
     /// Unmapping a large program takes long enough to be left for later.
     bytes: Mmap,
 }
 
 /// Analyses the file that has `stamp`, if it is still at `path`.
-fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots) -> Option<Analysed> {
+fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots, memo: Memo) -> Option<Analysed> {
     let bytes = map_file(&File::open(path).ok()?).ok()?;
     let debug = debug_file(path, &bytes);
-    let analysis = crate::surviving(|| analyse(&bytes, debug.as_deref(), roots).map_err(std::io::Error::other))
-        .unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
-    let framework = Framework::detect(loaded_part(&bytes));
-    (FileStamp::of(path) == Some(stamp)).then_some(Analysed { analysis, framework, bytes })
+    let (analysis, framework) = rayon::join(
+        || crate::surviving(|| analyse(&bytes, debug.as_deref(), roots, &memo).map_err(std::io::Error::other)),
+        || Framework::detect(loaded_part(&bytes)),
+    );
+    let analysis = analysis.unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
+    (FileStamp::of(path) == Some(stamp)).then_some(Analysed { analysis, framework, memo, bytes })
 }
 
 impl Module {
-    pub(crate) fn open(file: ModuleFile, stamp: FileStamp, modules: &Modules) -> Option<Module> {
-        let cache = modules.cache.join(Digest::of(file.path.as_os_str().as_encoded_bytes()).to_string());
+    /// `memo` is for its analysis, if that has been read already.
+    pub(crate) fn open(file: ModuleFile, stamp: FileStamp, modules: &Modules, memo: Option<Memo>) -> Option<Module> {
+        let cache = modules.cache_of(&file);
         let version = (modules.maker, stamp);
         let mut fresh = None;
         // The analysis is written last, and an interrupted command may not have come to that.
@@ -101,7 +106,8 @@ impl Module {
         let summary = match file::read::<Summary>(&cache).ok().filter(is_usable) {
             Some(summary) => summary,
             None => {
-                let found = analyse_file(&file.path, stamp, &modules.roots)?;
+                let memo = memo.unwrap_or_else(|| notes::read(&cache, modules.maker));
+                let found = analyse_file(&file.path, stamp, &modules.roots, memo)?;
                 let Analysed { ref analysis, framework, .. } = found;
                 let exports = Packed::plain(&analysis.exports);
                 let summary = Summary { version, manifest: analysis.manifest.id, framework, exports, cases: None };
@@ -138,12 +144,13 @@ impl Module {
     }
 
     /// Writes `analysis` to the cache soon, while we go on.
-    fn save(&self, Analysed { analysis, bytes, .. }: Analysed) -> Analysis {
-        let (path, version) = (analysis_path(&self.cache), (self.maker, self.stamp));
-        let cached = Cached { version, analysis: analysis.clone() };
+    fn save(&self, Analysed { analysis, memo, bytes, .. }: Analysed) -> Analysis {
+        let (cache, maker) = (self.cache.clone(), self.maker);
+        let cached = Cached { version: (maker, self.stamp), analysis: analysis.clone() };
         let write = move || {
             std::thread::park_timeout(SAVING_DELAY);
-            _ = file::write(&path, &cached, Durability::Cache);
+            _ = file::write(&analysis_path(&cache), &cached, Durability::Cache);
+            notes::write(&cache, maker, memo);
             drop(bytes);
         };
         *crate::locked(&self.saving) = std::thread::Builder::new().spawn(write).ok();
@@ -170,7 +177,8 @@ impl Module {
         self.analysis.get_or_init(read).as_ref().or_else(|| {
             // Under no lock: an analysis needs the pool's threads, which may be waiting here too.
             if self.remade.get().is_none() {
-                let remade = analyse_file(&self.path, self.stamp, &self.roots).filter(|it| is_ours(&it.analysis));
+                let remade = analyse_file(&self.path, self.stamp, &self.roots, Memo::default());
+                let remade = remade.filter(|it| is_ours(&it.analysis));
                 self.remade.get_or_init(|| remade.map(|analysis| self.save(analysis)));
             }
             self.remade.get()?.as_ref()

@@ -2,11 +2,13 @@
 
 use crate::digests::FileDigests;
 use crate::module::Module;
+use crate::notes;
 use crate::stamp::FileStamp;
 use rustc_hash::FxHashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
+use testimpact_binary::Memo;
 use testimpact_harness::ModuleFile;
 use testimpact_schemas::settings::Names;
 use testimpact_schemas::{Digest, Hasher, ModuleKey, Roots};
@@ -15,14 +17,28 @@ type Opening = Arc<OnceLock<Option<Arc<Module>>>>;
 
 /// Lets several loads of one build's modules share their work, as when some are loaded while the build goes on.
 #[derive(Default)]
-pub struct Opened(Mutex<FxHashMap<(ModuleKey, FileStamp, Digest), Opening>>);
+pub struct Opened {
+    modules: Mutex<FxHashMap<(ModuleKey, FileStamp, Digest), Opening>>,
+    /// For the modules that are being compiled.
+    memos: Mutex<FxHashMap<PathBuf, Arc<Mutex<Option<Memo>>>>>,
+}
 
 impl Opened {
+    /// Reads what the analysis of `file` will need, while that is being compiled.
+    pub fn expect(&self, file: &ModuleFile, modules: &Modules) {
+        let slot = crate::locked(&self.memos).entry(file.path.clone()).or_default().clone();
+        crate::locked(&slot).get_or_insert_with(|| notes::read(&modules.cache_of(file), modules.maker));
+    }
+
     fn open(&self, file: &ModuleFile, modules: &Modules) -> Option<Arc<Module>> {
         let stamp = FileStamp::of(&file.path)?;
         let setting = Digest::of(format!("{:?}", (&file.path, &modules.roots)));
-        let opening = crate::locked(&self.0).entry((file.key.clone(), stamp, setting)).or_default().clone();
-        opening.get_or_init(|| Module::open(file.clone(), stamp, modules).map(Arc::new)).clone()
+        let opening = crate::locked(&self.modules).entry((file.key.clone(), stamp, setting)).or_default().clone();
+        let memo = || {
+            let slot = crate::locked(&self.memos).remove(&file.path)?;
+            crate::locked(&slot).take()
+        };
+        opening.get_or_init(|| Module::open(file.clone(), stamp, modules, memo()).map(Arc::new)).clone()
     }
 }
 
@@ -77,6 +93,11 @@ impl Modules {
         modules
     }
 
+    /// Where the summary of `file` is cached.
+    pub(crate) fn cache_of(&self, file: &ModuleFile) -> PathBuf {
+        self.cache.join(Digest::of(file.path.as_os_str().as_encoded_bytes()).to_string())
+    }
+
     /// Adds a module that the build did not report. It takes the place of any other of its key.
     pub fn add(&self, file: ModuleFile) -> Option<Arc<Module>> {
         self.insert(self.open_unshared(file)?)
@@ -84,7 +105,7 @@ impl Modules {
 
     fn open_unshared(&self, file: ModuleFile) -> Option<Arc<Module>> {
         let stamp = FileStamp::of(&file.path)?;
-        Module::open(file, stamp, self).map(Arc::new)
+        Module::open(file, stamp, self, None).map(Arc::new)
     }
 
     fn insert(&self, module: Arc<Module>) -> Option<Arc<Module>> {

@@ -163,3 +163,49 @@ unsafe impl GlobalAlloc for Reserve {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_allocation_keeps_its_bytes_as_blocks_warm_and_cool() {
+        let (reserve, mut random) = (Reserve::empty(), fastrand::Rng::with_seed(1));
+        let (mut kept, mut live, mut loans) = (None, Vec::<(*mut u8, Layout, u8)>::new(), 0);
+        let layout = |size| Layout::from_size_align(size, 8).unwrap();
+        // SAFETY: each pointer is used within its size, and freed once with its layout.
+        unsafe {
+            let holds = |start: *mut u8, size, byte| std::slice::from_raw_parts(start, size) == vec![byte; size];
+            for _ in 0..3000 {
+                let size = (BLOCK * random.usize(1..6) + random.usize(..3) - 1) >> (random.u8(..2) * random.u8(..8));
+                let old = (!live.is_empty()).then(|| random.usize(..live.len()));
+                let start = match (random.u8(..50), old) {
+                    (0, _) => {
+                        kept = kept.xor(Some(reserve.keep()));
+                        reserve.warm(2 * HUGE_PAGE as u64);
+                        continue;
+                    }
+                    (1..35, Some(old)) => {
+                        let (start, old, byte) = live.swap_remove(old);
+                        if random.u8(..3) > 0 {
+                            assert!(holds(start, old.size(), byte));
+                            reserve.dealloc(start, old);
+                            continue;
+                        }
+                        Some(reserve.realloc(start, old, size)).filter(|&it| holds(it, size.min(old.size()), byte))
+                    }
+                    (35..42, _) => Some(reserve.alloc_zeroed(layout(size))).filter(|&it| holds(it, size, 0)),
+                    _ => Some(reserve.alloc(layout(size))),
+                };
+                let (start, byte) = (start.unwrap(), random.u8(1..));
+                start.write_bytes(byte, size);
+                loans += usize::from(reserve.block_at(start).is_some());
+                live.push((start, layout(size), byte));
+            }
+            drop(kept);
+            live.into_iter().for_each(|(start, layout, _)| reserve.dealloc(start, layout));
+        }
+        assert!(loans > 200, "{loans}");
+        assert!(crate::locked(&reserve.blocks).states.iter().all(|&state| state == Block::Cold));
+    }
+}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use testimpact_schemas::impact::{History, ModuleTable, Record, Tables, TestHistory};
 use testimpact_schemas::input::{Input, Salt};
 use testimpact_schemas::labels::Labels;
-use testimpact_schemas::manifest::{Manifest, Method, Positions, position};
+use testimpact_schemas::manifest::{Manifest, Method, Positions};
 use testimpact_schemas::report::{ChangeKind, Reason, ReasonKind};
 use testimpact_schemas::{Digest, MethodId, ModuleKey, Stamp};
 
@@ -156,8 +156,7 @@ impl<'a> Judge<'a> {
             reasons.extend(changes.bits.iter().map(|bit| (bit, named(bit).unwrap_or(gone.clone()))));
             return;
         };
-        let (old, new) =
-            (module.table.methods_once().unwrap_or_default(), manifest.table.methods().unwrap_or_default());
+        let old = module.table.methods_once().unwrap_or_default();
         // One module's labels at a time is enough, since tests come suite by suite.
         if self.labels.len() > 2 {
             self.labels.clear();
@@ -165,8 +164,8 @@ impl<'a> Judge<'a> {
         let labels = self.labels.entry(module.key.clone()).or_insert_with(|| manifest.table.labels());
         let old_labels = std::cell::LazyCell::new(|| module.table.labels());
         for bit in &changes.bits {
-            let reason = match position(new, old[bit as usize].id) {
-                Some(index) => labels
+            let reason = match manifest.find(old[bit as usize].id) {
+                Some((index, _)) => labels
                     .describe(index)
                     .or_else(|| old_labels.describe(bit as usize))
                     .map(|it| Reason::method(it, Some(ChangeKind::Changed))),
@@ -194,11 +193,10 @@ fn changed_methods(world: &dyn World, module: &ModuleTable, positions: Positions
         return Some(Changes::default());
     }
     let old = module.table.methods_once()?;
-    let new = world.manifest(module).map(|manifest| manifest.table.methods().unwrap_or_default());
-    let bits = match new {
+    let bits = match world.manifest(module) {
         Some(new) => {
             let differs =
-                |it: &Method| position(new, it.id).is_none_or(|at| new[at].digest(positions) != it.digest(positions));
+                |it: &Method| new.find(it.id).is_none_or(|(_, now)| now.digest(positions) != it.digest(positions));
             let changed = old.par_iter().with_min_len(4096).positions(differs);
             changed.map(|index| index as u32).collect::<Vec<_>>().into_iter().collect()
         }

@@ -4,8 +4,7 @@ use crate::file::Packed;
 use crate::labels::{Labels, PackedLabels};
 use crate::{Digest, Hasher, MethodId};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// Which source positions a test could have seen. Code is full of them, for panics, and a comment shifts them all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -93,6 +92,14 @@ pub struct Manifest {
     /// Equal for two manifests exactly when all their methods are.
     pub id: Digest,
     pub table: MethodTable,
+    /// Where the methods of each [`bucket`] start, then their count.
+    #[serde(skip)]
+    buckets: OnceLock<Vec<u32>>,
+}
+
+/// Ids are hashes, so this spreads them evenly over `count` buckets, in their order.
+fn bucket(id: MethodId, count: usize) -> usize {
+    ((u128::from(id.0) * count as u128) >> 64) as usize
 }
 
 impl Manifest {
@@ -103,7 +110,23 @@ impl Manifest {
             method.digests.iter().fold(id.number(method.id.0), |id, digest| id.digest(*digest));
         }
         let labels = PackedLabels::Shared(Packed::deferred_compressed(labels));
-        Manifest { id: id.finish(), table: MethodTable { methods: Packed::deferred(methods), labels } }
+        let table = MethodTable { methods: Packed::deferred(methods), labels };
+        Manifest { id: id.finish(), table, buckets: OnceLock::new() }
+    }
+
+    /// The method that has `id`, and its index. A search among them all would miss the cache at each step.
+    pub fn find(&self, id: MethodId) -> Option<(usize, &Method)> {
+        let methods = self.table.methods()?;
+        let count = methods.len() / 2 + 1;
+        let buckets = self.buckets.get_or_init(|| {
+            let mut starts = vec![0; count + 1];
+            methods.iter().for_each(|method| starts[bucket(method.id, count) + 1] += 1);
+            (1..=count).for_each(|index| starts[index] += starts[index - 1]);
+            starts
+        });
+        let [start, end] = [0, 1].map(|next| buckets[bucket(id, count) + next] as usize);
+        let index = start + methods[start..end].binary_search_by_key(&id, |method| method.id).ok()?;
+        Some((index, &methods[index]))
     }
 }
 
@@ -111,27 +134,15 @@ impl Manifest {
 pub mod cached {
     use super::*;
 
-    pub fn serialize<S: Serializer>(Manifest { id, table }: &Manifest, serializer: S) -> Result<S::Ok, S::Error> {
+    pub fn serialize<S: Serializer>(Manifest { id, table, .. }: &Manifest, serializer: S) -> Result<S::Ok, S::Error> {
         (id, &table.methods, table.labels.shared()).serialize(serializer)
     }
 
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Manifest, D::Error> {
         let (id, methods, labels) = Deserialize::deserialize(deserializer)?;
-        Ok(Manifest { id, table: MethodTable { methods, labels: PackedLabels::Shared(labels) } })
+        let table = MethodTable { methods, labels: PackedLabels::Shared(labels) };
+        Ok(Manifest { id, table, buckets: OnceLock::new() })
     }
-}
-
-/// The index of `id` in methods that are sorted by id.
-pub fn position(methods: &[Method], id: MethodId) -> Option<usize> {
-    // Ids are hashes, so their value says nearly where they are.
-    let share = |amount: u64| ((u128::from(amount) * methods.len() as u128) >> 64) as usize;
-    let first = share(id.0);
-    let found = methods.get(first)?.id.0;
-    let guess = if found < id.0 { first + share(id.0 - found) } else { first.saturating_sub(share(found - id.0)) };
-    let search = |range: Range<usize>| {
-        Some(range.start + methods.get(range)?.binary_search_by_key(&id, |method| method.id).ok()?)
-    };
-    search(guess.saturating_sub(16)..methods.len().min(guess + 16)).or_else(|| search(0..methods.len()))
 }
 
 #[cfg(test)]
@@ -146,8 +157,9 @@ mod tests {
             let mut ids: Vec<_> = ids.into_iter().map(|id| id >> shift).collect();
             ids.dedup();
             let methods: Vec<_> = ids.iter().map(|&id| Method { id: MethodId(id), digests: [Digest(0); 3] }).collect();
+            let manifest = Manifest::new(methods, Labels::default());
             for id in ids.iter().chain([&other, &0, &u64::MAX]) {
-                prop_assert_eq!(position(&methods, MethodId(*id)), ids.iter().position(|it| it == id));
+                prop_assert_eq!(manifest.find(MethodId(*id)).map(|it| it.0), ids.iter().position(|it| it == id));
             }
         }
     }

@@ -282,3 +282,28 @@ fn a_position_for_a_function_that_tracks_its_caller_counts_only_if_it_is_read() 
     project.edit("src/lib.rs", "#[track_caller]", "// One.\n#[track_caller]");
     assert_eq!(listed(&project.json("select --lib")), ["own_data", "reads"]);
 }
+
+#[test]
+fn notes_from_an_earlier_build_change_no_digest() {
+    let filler: String = (0..4100).map(|number| format!("int f{number}(void) {{ return {number}; }}\n")).collect();
+    let source = format!(
+        "{filler}int calls(void) {{ return f1() - 1; }} int counts(void) {{ return f2() - 2; }} int rests(void) {{ return 0; }}
+        int main(int n, char **a) {{ return a[1][1] == 'a' ? calls() : a[1][1] == 'o' ? counts() : rests(); }}"
+    );
+    let project = Project::c(&source, "-fPIE -pie", &["calls", "counts", "rests"]);
+    let notes = || project.sh("stat -c %i out/.testimpact-cache/*.notes");
+    project.ok("run");
+    let first = notes();
+    // The first moves all code, and the second changes only an address.
+    project.edit("main.c", "return 0; }\nint f1(", "return f2() + f3(); }\nint f1(");
+    assert_eq!(project.selected(), NONE);
+    project.edit("main.c", "return f1() - 1", "return f3() - 1");
+    assert_eq!(project.selected(), ["calls"]);
+    assert_eq!(notes(), first);
+
+    project.sh("truncate -s 1000 out/.testimpact-cache/*.notes");
+    project.edit("main.c", "return f3() - 1", "return f1() - 1");
+    project.edit("main.c", "f2() - 2", "f2() - 3");
+    assert_eq!(project.selected(), ["counts"]);
+    project.sh("test $(stat -c %s out/.testimpact-cache/*.notes) -gt 1000");
+}

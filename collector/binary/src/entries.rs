@@ -131,11 +131,7 @@ mod tests {
 
     #[test]
     fn it_finds_what_gimli_finds() {
-        let folder = tempfile::tempdir().unwrap();
-        std::fs::write(folder.path().join("main.rs"), "fn main() { std::env::args().next().unwrap(); }").unwrap();
-        let built = std::process::Command::new("rustc").args(["-g", "main.rs"]).current_dir(&folder).status();
-        assert!(built.unwrap().success());
-        let program = std::fs::read(folder.path().join("main")).unwrap();
+        let program = crate::compiled("fn main() { std::env::args().next().unwrap(); }", &["-g"]);
         let info = DebugInfo::load(&program);
         let (dwarf, mut count) = (info.dwarf(), 0);
         for unit in headers(&dwarf).into_iter().map(|header| dwarf.unit(header).unwrap()) {

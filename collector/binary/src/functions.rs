@@ -4,13 +4,13 @@ use crate::arena::Arena;
 use crate::elf::{Elf, Pointee, Symbol};
 use crate::inlined::Inlined;
 use crate::meanings::Meaning;
+use crate::memo::Memo;
 use crate::names::Name;
 use crate::origins::{self, Origin};
 use crate::outline::{FunctionIndex, Outline, through_tables};
 use crate::sources::Sources;
 use crate::unwind::Handlers;
-use crate::x86::probe::can_displace;
-use crate::x86::scan::{Reference, Scan, Scratch, Usage, scan};
+use crate::x86::scan::{Reference, Scan, Scratch, Subject, Usage};
 use rayon::prelude::*;
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
@@ -48,8 +48,6 @@ pub struct Function<'a> {
     pub registration: &'a [Scan<'a>],
     /// It runs for every test but only to register one.
     pub only_registers: bool,
-    /// The instructions at its start can move to a stub.
-    pub can_displace: bool,
 }
 
 impl<'a> Function<'a> {
@@ -87,7 +85,7 @@ impl<'a> std::ops::Index<FunctionIndex> for Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    pub fn read(elf: &Elf<'a>, outline: &'a Outline<'a>, sources: &Sources, arena: &'a Arena) -> Code<'a> {
+    pub fn read(elf: &Elf<'a>, outline: &'a Outline<'a>, sources: &Sources, memo: &Memo, arena: &'a Arena) -> Code<'a> {
         let unlisted = Inlined::default();
         let decode = |(scratch, calls, others): &mut (Scratch, Vec<_>, Vec<_>), index: usize| {
             let index = FunctionIndex(index as u32);
@@ -95,7 +93,8 @@ impl<'a> Code<'a> {
             let handlers = outline.handlers[index.get()];
             let may_have_inlined = sources.is_empty() && name.is_rust() && handlers.is_some();
             let inlined = sources.inlined(index).or(may_have_inlined.then_some(&unlisted));
-            let whole = scan(elf, symbol.start..symbol.end(), inlined, scratch);
+            let subject = Subject { elf, function: symbol.start..symbol.end(), inlined };
+            let whole = memo.scan(index, &subject, scratch);
             calls.clear();
             calls.extend(whole.references.iter().map(|reference| Call::of(reference, outline)));
             others.clear();
@@ -109,7 +108,6 @@ impl<'a> Code<'a> {
                 origin: Origin::Folded,
                 registration: &[],
                 only_registers: false,
-                can_displace: can_displace(elf.bytes_in(&(symbol.start..symbol.end())), symbol.start),
             }
         };
         let mut functions: Vec<_> =

@@ -21,6 +21,7 @@ mod labels;
 mod links;
 mod lists;
 mod meanings;
+mod memo;
 mod names;
 mod objects;
 mod origins;
@@ -40,6 +41,7 @@ pub use debug::debug_file;
 pub use elf::ElfError;
 pub use foreign::Linkage;
 pub use memmap2::Mmap;
+pub use memo::{Memo, Notes};
 pub use plan::{Behaviour, ProbePlan};
 pub use state::StateUse;
 pub use x86::getenv::{VariableLog, hook_getenv};
@@ -91,19 +93,21 @@ fn with_phases<'a, T>(
     program: &'a [u8],
     debug: Option<&'a [u8]>,
     roots: &Roots,
+    memo: &Memo,
     last: impl FnOnce(Phases) -> T,
 ) -> Result<(elf::Elf<'a>, Option<T>), ElfError> {
     let (arena, dwarf) = (&arena::Arena::default(), &debug::DebugInfo::load(debug.unwrap_or(program)));
     let read_symbols = || {
         let elf = elf::Elf::parse(program, debug)?;
-        let outline = (!elf.functions.is_empty() && !elf.relocates_text).then(|| outline::Outline::read(&elf, arena));
+        let outline =
+            (!elf.functions.is_empty() && !elf.relocates_text).then(|| outline::Outline::read(&elf, memo, arena));
         Ok::<_, ElfError>((elf, outline))
     };
     let (symbols, units) = rayon::join(read_symbols, || sources::Units::read(dwarf, roots));
     let (elf, outline) = symbols?;
     let made = outline.map(|outline| {
         let (elf, sources) = (&elf, &sources::Sources::new(&units, &outline));
-        let mut code = functions::Code::read(elf, &outline, sources, arena);
+        let mut code = functions::Code::read(elf, &outline, sources, memo, arena);
         registration::split(elf, dwarf, &mut code, arena);
         let extents = &extents::Extents::find(elf, &code);
         let links = &mut links::Links::build(elf, &code, extents, roots, arena);
@@ -120,9 +124,9 @@ fn with_phases<'a, T>(
 }
 
 /// Finds the methods of `program`. `debug` is its separate debug file, if it has one.
-pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<Analysis, ElfError> {
+pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots, memo: &Memo) -> Result<Analysis, ElfError> {
     let roots = &roots.embedded();
-    let (elf, analysis) = with_phases(program, debug, roots, |phases| {
+    let (elf, analysis) = with_phases(program, debug, roots, memo, |phases| {
         let Phases { elf, sources, code, links, referrers, sites, methods, .. } = phases;
         let plan = || ProbePlan::make(elf, code, links, referrers, sites, &methods.of_function);
         let (plan, labels) = rayon::join(plan, || labels::of(&methods.models, elf, code, sources));
@@ -137,7 +141,7 @@ pub fn analyse(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Result<An
 
 /// Finds how the methods of a server use its state. `None` if it counts as one method.
 pub fn analyse_state(program: &[u8], debug: Option<&[u8]>, roots: &Roots) -> Option<StateUse> {
-    with_phases(program, debug, &roots.embedded(), StateUse::find).ok()?.1
+    with_phases(program, debug, &roots.embedded(), &Memo::default(), StateUse::find).ok()?.1
 }
 
 /// The start of a program, up to the end of what the loader maps. Most of the rest is debug information.
@@ -152,4 +156,14 @@ pub fn map_file(file: &std::fs::File) -> std::io::Result<Mmap> {
     // SAFETY: the map is only read. Linkers replace their output instead of rewriting it, so the bytes stay put; callers
     // compare the file's stamp afterwards and discard what they made of a file that changed all the same.
     unsafe { memmap2::Mmap::map(file) }
+}
+
+/// The program that rustc makes of `source`.
+#[cfg(test)]
+fn compiled(source: &str, flags: &[&str]) -> Vec<u8> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("main.rs"), source).unwrap();
+    let built = std::process::Command::new("rustc").arg("main.rs").args(flags).current_dir(&folder).status();
+    assert!(built.unwrap().success());
+    std::fs::read(folder.path().join("main")).unwrap()
 }

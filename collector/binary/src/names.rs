@@ -1,16 +1,18 @@
 //! What a symbol's name says: its language, its stable part, and whether the standard library gives it a meaning.
 
 use crate::meanings::{Meaning, meanings};
+use crate::memo::{Keys, Memo};
 use crate::outline::FunctionIndex;
 use memchr::memmem::Finder;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::sync::LazyLock;
 use testimpact_schemas::{Digest, Hasher};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Scheme {
     /// Rust, without generic arguments.
     Legacy,
@@ -20,7 +22,7 @@ pub enum Scheme {
     Plain,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Name {
     /// Demangled, and without hashes or the numbers that compilers append to copies.
     pub text: String,
@@ -64,17 +66,18 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn read<'a>(count: usize, symbol: impl Fn(usize) -> &'a [u8] + Sync) -> Names {
+    pub fn read<'a>(count: usize, symbol: impl Fn(usize) -> &'a [u8] + Sync, memo: &Memo) -> Names {
         // Without an early exit, this compiles to vector instructions.
         let is_hex = |digits: &[u8]| digits.iter().fold(true, |all, digit| all & digit.is_ascii_hexdigit());
         let is_hash = |end: &[u8; 20]| end.starts_with(b"17h") && is_hex(&end[3..19]) && end[19] == b'E';
         let key = |symbol: &[u8]| match symbol.split_last_chunk() {
             Some((stem, end)) if stem.starts_with(b"_ZN") && is_hash(end) => {
-                Hasher::default().bytes(stem).number(0).finish()
+                let mut hasher = Hasher::default();
+                Keys { stem: hasher.bytes(stem).number(0).finish(), symbol: hasher.bytes(end).finish() }
             }
-            _ => Digest::of(symbol),
+            _ => Keys::without_hash(Digest::of(symbol)),
         };
-        let keys: Vec<_> = (0..count).into_par_iter().map(|function| key(symbol(function))).collect();
+        let keys = memo.start((0..count).into_par_iter().map(|function| key(symbol(function))).collect());
         let (mut known, mut firsts) = (FxHashMap::default(), Vec::new());
         let number = |(function, key)| {
             *known.entry(key).or_insert_with(|| {
@@ -82,8 +85,9 @@ impl Names {
                 firsts.len() as u32 - 1
             })
         };
-        let numbers = keys.into_iter().enumerate().map(number).collect();
-        Names { distinct: firsts.into_par_iter().map(|function| Name::new(symbol(function))).collect(), numbers }
+        let numbers = keys.iter().map(|keys| keys.stem).enumerate().map(number).collect();
+        let name = |function: usize| memo.name(FunctionIndex(function as u32), symbol(function));
+        Names { distinct: firsts.into_par_iter().map(name).collect(), numbers }
     }
 
     pub fn number(&self, function: FunctionIndex) -> usize {

@@ -2,6 +2,7 @@
 
 use crate::arena::Arena;
 use crate::elf::{Elf, Pointee, Role, Symbol};
+use crate::memo::Memo;
 use crate::names::Names;
 use crate::ranks::Ranks;
 use crate::unwind::{self, Handlers};
@@ -33,11 +34,11 @@ pub struct Outline<'a> {
 }
 
 impl<'a> Outline<'a> {
-    pub fn read(elf: &Elf<'a>, arena: &'a Arena) -> Outline<'a> {
+    pub fn read(elf: &Elf<'a>, memo: &Memo, arena: &'a Arena) -> Outline<'a> {
         let named = || {
             let pieces = pieces(elf);
             let symbol = |index: usize| Some(pieces[index].0.name).filter(|it| !it.is_empty());
-            (Names::read(pieces.len(), |index| symbol(index).unwrap_or(b"(code without a symbol)")), pieces)
+            (Names::read(pieces.len(), |index| symbol(index).unwrap_or(b"(code without a symbol)"), memo), pieces)
         };
         let ((names, pieces), all_handlers) = rayon::join(named, || unwind::handlers(elf, arena));
         let starts = Ranks::new(pieces.iter().map(|piece| piece.0.start));

@@ -10,7 +10,7 @@ use crate::elf::{Elf, Pointee, Role};
 use crate::functions::{Code, Function};
 use crate::names::Name;
 use crate::outline::{FunctionIndex, through_tables};
-use crate::x86::scan::{Reference, Usage, scan, scan_part};
+use crate::x86::scan::{Reference, Scratch, Subject, Usage, scan, scan_part};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use testimpact_schemas::probe::Address;
@@ -27,7 +27,9 @@ fn is_initialiser(name: &Name) -> bool {
 
 /// With the calls, which a [`Function`] keeps apart and without their places.
 fn all_references(elf: &Elf, function: &Function) -> Vec<Reference> {
-    scan(elf, function.range(), None, &mut Default::default()).references.to_vec()
+    let mut scratch = Scratch::default();
+    scan(&Subject { elf, function: function.range(), inlined: None }, &mut scratch);
+    scratch.references().to_vec()
 }
 
 /// The name of the function, import or object that a reference leads to.

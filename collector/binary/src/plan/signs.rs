@@ -95,5 +95,5 @@ fn can_probe(segment: &Segment, function: &Function) -> bool {
         // A cold part is entered by jumps, with the flags and the stack in use.
         && function.name.cold_parent().is_none()
         && !function.scan.branches_under_jump
-        && function.can_displace
+        && function.scan.can_displace
 }

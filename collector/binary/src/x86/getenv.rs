@@ -4,7 +4,7 @@
 //! hash, how often it was asked for, and where its text is. The texts come last.
 
 use super::probe::{Assembler, ProbedCode, lay_out};
-use super::scan::scan;
+use super::scan::{Subject, scan};
 use crate::elf::Elf;
 use std::ffi::{CStr, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -61,7 +61,8 @@ pub fn hook_getenv(library: &[u8]) -> Option<ProbedCode<'_>> {
     let elf = Elf::outline(library).ok()?;
     let getenv = elf.dynamic.iter().find(|symbol| symbol.name == b"getenv")?;
     let entry = getenv.address?;
-    if scan(&elf, entry..entry + getenv.size, None, &mut Default::default()).branches_under_jump {
+    let subject = Subject { elf: &elf, function: entry..entry + getenv.size, inlined: None };
+    if scan(&subject, &mut Default::default()).branches_under_jump {
         return None;
     }
     let mut code = lay_out(&elf, &[entry], 1, LOG_SIZE as u64)?;

@@ -207,8 +207,10 @@ fn converse_and_watch(
 ) -> Result<Description, HarnessError> {
     let (end, ender) = std::io::pipe().ok().unzip();
     let folder = expected.iter().filter(|module| module.has_hashed_name).find_map(|module| module.path.parent());
-    let seen =
-        |stage, path: PathBuf| expected.iter().filter(|it| it.path == path).for_each(|it| tell(stage, it.clone()));
+    let seen = |stage, path: PathBuf| {
+        let is_meant = |it: &&ModuleFile| it.path == path || (stage == Stage::Compiling && may_become(&path, &it.path));
+        expected.iter().filter(is_meant).for_each(|it| tell(stage, it.clone()))
+    };
     // If we cannot watch, Cargo's message still comes.
     let watch = || Linking::watch(folder?).ok()?.follow(end.as_ref()?, seen).ok();
     let is_watching = Once::new();
@@ -218,6 +220,12 @@ fn converse_and_watch(
         let rebuilt = |artifact: &Artifact| artifact.module().into_iter().for_each(|it| tell(Stage::Linked, it));
         converse(command, options, &rebuilt, &compiles)
     })
+}
+
+/// Whether Cargo could give rustc's `output` the plainer name `path`.
+fn may_become(output: &Path, path: &Path) -> bool {
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    name(output).rsplit_once('-').is_some_and(|(stem, _)| stem == name(path).replace('-', "_"))
 }
 
 /// Runs Cargo, reading its messages and relaying what it says to people. `on_work` is called when it starts on something.

@@ -2,21 +2,24 @@
 
 mod part;
 mod scanner;
+mod template;
 
 pub use part::scan_part;
+pub use template::{Subject, Template};
 
 use super::common::{self, Common};
 use super::frame::Frame;
 use super::moves::Move;
+use super::probe::can_displace;
 use crate::elf::Elf;
 use crate::inlined::Inlined;
 use iced_x86::{Instruction, Register};
 use scanner::{Scanner, displacement_field};
-use std::ops::Range;
+use serde::{Deserialize, Serialize};
 use testimpact_schemas::probe::Address;
 use testimpact_schemas::{Digest, Hasher};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Usage {
     Branch,
     /// Reads or writes exactly this many bytes.
@@ -55,7 +58,7 @@ impl Reference {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Style {
     #[default]
     Unknown,
@@ -63,27 +66,37 @@ pub enum Style {
     Optimised,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Scan<'a> {
     pub code: Digest,
     /// A better digest, if the function turns out to be unoptimised. See `frame`.
     pub unshuffled: Option<Digest>,
+    #[serde(skip)]
     pub references: &'a [Reference],
     pub style: Style,
     /// It has a tail call or an aligned loop. Unoptimised code can show the other signs.
     pub is_plainly_optimised: bool,
     /// One of its own branches lands within the bytes that a probe's jump would take.
     pub branches_under_jump: bool,
+    /// The instructions at its start can move to a stub.
+    pub can_displace: bool,
     pub jumps_indirectly: bool,
     pub loops: bool,
 }
 
 impl Scan<'_> {
     pub fn with_references<'a>(&self, references: &'a [Reference]) -> Scan<'a> {
-        let Scan {
-            code, unshuffled, style, is_plainly_optimised, branches_under_jump, jumps_indirectly, loops, ..
-        } = *self;
-        Scan { code, unshuffled, references, style, is_plainly_optimised, branches_under_jump, jumps_indirectly, loops }
+        Scan {
+            references,
+            code: self.code,
+            unshuffled: self.unshuffled,
+            style: self.style,
+            is_plainly_optimised: self.is_plainly_optimised,
+            branches_under_jump: self.branches_under_jump,
+            can_displace: self.can_displace,
+            jumps_indirectly: self.jumps_indirectly,
+            loops: self.loops,
+        }
     }
 }
 
@@ -92,15 +105,26 @@ impl Scan<'_> {
 pub struct Scratch {
     code: Vec<u8>,
     references: Vec<Reference>,
+    /// One for each reference.
+    sources: Vec<template::Source>,
+    /// The scan depends on more of its addresses than that they are outside the function.
+    is_pinned: bool,
 }
 
-/// Scans a whole function. `inlined` is given if its frame may have been shuffled.
-pub fn scan<'a>(elf: &Elf, function: Range<Address>, inlined: Option<&Inlined>, scratch: &'a mut Scratch) -> Scan<'a> {
+impl Scratch {
+    /// Those of the last scan.
+    pub fn references(&self) -> &[Reference] {
+        &self.references
+    }
+}
+
+/// Scans a whole function. Its references are left in `scratch`.
+pub fn scan(Subject { elf, function, inlined }: &Subject, scratch: &mut Scratch) -> Scan<'static> {
     let mut attempt = |uses_thread_locals| {
-        scan_with::<true>(Scanner::new(elf, function.clone(), uses_thread_locals, scratch), inlined)
+        scan_with::<true>(Scanner::new(elf, function.clone(), uses_thread_locals, scratch), *inlined)
     };
     // A thread-local's offset can be set before the instruction that shows it to be one.
-    attempt(false).or_else(|| attempt(true)).unwrap_or_default().with_references(&scratch.references)
+    attempt(false).or_else(|| attempt(true)).unwrap_or_default()
 }
 
 /// `None` if the function uses thread-locals, and the scanner does not expect that. The shortcuts change no result.
@@ -148,15 +172,19 @@ fn scan_with<const SHORTCUTS: bool>(mut scanner: Scanner, inlined: Option<&Inlin
         let slots = frame.renumber(function.start, scanner.code);
         Hasher::default().bytes(&scanner.code).digest(slots).finish()
     });
-    Some(Scan { code, unshuffled, ..scanner.scan })
+    Some(Scan { code, unshuffled, can_displace: can_displace(bytes, function.start), ..scanner.scan })
 }
 
 /// Whether it goes through the thread pointer, other than for the stack's canary.
 fn reaches_thread_local(elf: &Elf, instruction: &Instruction) -> bool {
     instruction.segment_prefix() == Register::FS
         && instruction.memory_displacement64() != 0x28
-        && elf.thread_local_size > 0
-        && !elf.is_library
+        && has_own_thread_locals(elf)
+}
+
+/// Whether code can reach thread-local data at fixed offsets from the thread pointer.
+fn has_own_thread_locals(elf: &Elf) -> bool {
+    elf.thread_local_size > 0 && !elf.is_library
 }
 
 #[cfg(test)]
@@ -167,11 +195,8 @@ mod tests {
     /// adds instructions that no compiler would write.
     #[test]
     fn the_shortcuts_change_no_result() {
-        let folder = tempfile::tempdir().unwrap();
         let source = "fn main() { for it in std::env::args() { println!(\"{}\", it.parse::<u8>().unwrap().pow(2)); } }";
-        std::fs::write(folder.path().join("main.rs"), source).unwrap();
-        assert!(std::process::Command::new("rustc").arg("main.rs").current_dir(&folder).status().unwrap().success());
-        let program = std::fs::read(folder.path().join("main")).unwrap();
+        let program = crate::compiled(source, &[]);
         let (elf, inlined, mut references) = (Elf::parse(&program, None).unwrap(), Inlined::default(), 0);
         for (symbol, skipped) in
             elf.functions.iter().flat_map(|it| (0..it.size.min(3)).map(move |skipped| (it, skipped)))

@@ -1,5 +1,6 @@
 //! Is shown a function's instructions in order, and follows the addresses that they name through the registers.
 
+use super::template::Source;
 use super::{Reference, Scan, Scratch, Style, Usage};
 use crate::elf::{Elf, THREAD_LOCALS};
 use crate::x86::common::Common;
@@ -46,6 +47,8 @@ pub struct Scanner<'a> {
     pub scan: Scan<'static>,
     pub code: &'a mut Vec<u8>,
     pub references: &'a mut Vec<Reference>,
+    sources: &'a mut Vec<Source>,
+    is_pinned: &'a mut bool,
     pub uses_thread_locals: bool,
     held: Held,
     course: Course,
@@ -64,15 +67,20 @@ impl<'a> Scanner<'a> {
         uses_thread_locals: bool,
         scratch: &'a mut Scratch,
     ) -> Scanner<'a> {
-        let Scratch { code, references } = scratch;
+        let Scratch { code, references, sources, is_pinned } = scratch;
         code.clear();
         references.clear();
+        sources.clear();
+        // Only in these can a plain number be an address.
+        *is_pinned = uses_thread_locals || elf.fixed_address;
         Scanner {
             elf,
             function,
             scan: Scan::default(),
             code,
             references,
+            sources,
+            is_pinned,
             held: Held::default(),
             course: Course::default(),
             block_start: 0,
@@ -206,6 +214,7 @@ impl<'a> Scanner<'a> {
         if instruction.mnemonic() == Mnemonic::Cmp
             && let Some(last) = self.references[self.block_start..].last_mut()
         {
+            *self.is_pinned = true;
             last.is_compared = last.target == target && last.stride.is_none() && matches!(usage, Usage::Access(_));
         }
         self.refer(Address(instruction.ip()), target, usage, field)
@@ -214,6 +223,7 @@ impl<'a> Scanner<'a> {
     /// Returns the new reference's index.
     #[inline]
     fn refer(&mut self, at: Address, target: Address, usage: Usage, field: Range<usize>) -> usize {
+        self.sources.push(Source { field: field.start, callee: None });
         self.code[field].fill(0);
         let reference = Reference {
             target,
@@ -240,6 +250,8 @@ impl<'a> Scanner<'a> {
         if is_jump {
             self.looks_optimised();
         }
+        // The course depends on which way a jump leaves.
+        *self.is_pinned |= instruction.mnemonic() != Mnemonic::Call;
         self.refer_by(instruction, target, Usage::Branch, immediate_field(offset, fields()));
     }
 
@@ -358,6 +370,7 @@ impl<'a> Scanner<'a> {
         for reference in &mut self.references[self.block_start..] {
             reference.callee = callee;
         }
+        self.sources[self.block_start..].iter_mut().for_each(|source| source.callee = operand);
     }
 
     fn call(&mut self, operand: Option<usize>) {

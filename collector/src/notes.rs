@@ -1,0 +1,34 @@
+//! Keeps what makes a module's next analysis faster, beside its cached one.
+
+use serde::{Deserialize, Serialize};
+use std::path::{Path, PathBuf};
+use testimpact_binary::{Memo, Notes};
+use testimpact_schemas::Digest;
+use testimpact_schemas::file::{self, Durability, Packed, Stored};
+
+#[derive(Serialize, Deserialize)]
+struct Saved {
+    maker: Digest,
+    notes: Packed<Notes>,
+}
+
+impl Stored for Saved {
+    const KIND: &'static [u8; 4] = b"NOTE";
+}
+
+fn path(cache: &Path) -> PathBuf {
+    cache.with_extension("notes")
+}
+
+/// An empty one, unless `maker` has left notes beside the summary at `cache`.
+pub(crate) fn read(cache: &Path, maker: Digest) -> Memo {
+    let saved = file::read::<Saved>(&path(cache)).ok().filter(|saved| saved.maker == maker);
+    Memo::new(saved.and_then(|saved| saved.notes.unpack()).unwrap_or_default())
+}
+
+pub(crate) fn write(cache: &Path, maker: Digest, memo: Memo) {
+    if let Some(notes) = memo.revised() {
+        // Without them, the next analysis is only slower.
+        _ = file::write(&path(cache), &Saved { maker, notes: Packed::compressed(&notes) }, Durability::Cache);
+    }
+}
