@@ -20,8 +20,12 @@ fn path(cache: &Path) -> PathBuf {
     cache.with_extension("notes")
 }
 
-/// An empty one, unless `maker` has left notes beside the summary at `cache`.
+/// Has the notes that `maker` left beside the summary at `cache`, if any.
 pub(crate) fn read(cache: &Path, maker: Digest) -> Memo {
+    // Most modules are built only once, as all are in CI.
+    if !cache.exists() {
+        return Memo::default();
+    }
     let saved = file::read::<Saved>(&path(cache)).ok().filter(|saved| saved.maker == maker);
     Memo::new(saved.and_then(|saved| saved.notes.unpack()).unwrap_or_default())
 }

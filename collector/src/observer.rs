@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 use testimpact_binary::{Linkage, ProbedCode, Trampolines, hook_getenv, map_file};
 use testimpact_harness::ModuleFile;
+use testimpact_schemas::ModuleKey;
 use testimpact_schemas::input::Salt;
 use testimpact_trace::SharedCode;
 
@@ -83,6 +84,13 @@ impl<'a> Observer<'a> {
         let program =
             Arc::new(Program { linkage, script_interpreter: interpreter.map(|it| OsStr::from_bytes(it).into()), hook });
         self.programs.lock().map_or(program.clone(), |mut programs| programs.entry(stamp).or_insert(program).clone())
+    }
+
+    /// Does now what the first start of a module's program would wait for.
+    pub(crate) fn prepare_for(&self, module: &ModuleKey) {
+        if let Some(module) = self.inputs.modules.get(module).filter(|module| module.collected) {
+            self.probed(&module);
+        }
     }
 
     /// A module's probed code. `None` if it has no probes, or they could not be made.

@@ -246,8 +246,7 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         // Otherwise this would count towards the first test's time, and its limit.
-        let module = test.suite.module.as_ref().and_then(|key| self.observer.inputs.modules.get(key));
-        module.filter(|module| module.collected).inspect(|module| _ = self.observer.probed(module));
+        test.suite.module.iter().for_each(|module| self.observer.prepare_for(module));
         (self.progress)(Progress::Started(test));
         let Tried { mut attempt, mut footprint, claims, outputs } = self.observed(index, worker, spare)?;
         (finished.claims, finished.outputs) = (claims, outputs);

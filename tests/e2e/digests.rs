@@ -293,6 +293,8 @@ fn notes_from_an_earlier_build_change_no_digest() {
     let project = Project::c(&source, "-fPIE -pie", &["calls", "counts", "rests"]);
     let notes = || project.sh("stat -c %i out/.testimpact-cache/*.notes");
     project.ok("run");
+    project.edit("main.c", "int rests", "\nint rests");
+    assert_eq!(project.selected(), NONE);
     let first = notes();
     // The first moves all code, and the second changes only an address.
     project.edit("main.c", "return 0; }\nint f1(", "return f2() + f3(); }\nint f1(");

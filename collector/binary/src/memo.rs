@@ -60,10 +60,11 @@ impl Keys {
     }
 }
 
-/// Serves one analysis.
+/// Serves one analysis. The default knows nothing, and spends no time on learning.
 #[derive(Default)]
 pub struct Memo {
     known: Notes,
+    learns: bool,
     learnt: ThreadLocal<RefCell<Draft>>,
     /// Each function's keys, and its place among the known templates.
     functions: OnceLock<(Vec<Keys>, Vec<Option<u32>>)>,
@@ -71,7 +72,7 @@ pub struct Memo {
 
 impl Memo {
     pub fn new(known: Notes) -> Memo {
-        Memo { known, ..Memo::default() }
+        Memo { known, learns: true, ..Memo::default() }
     }
 
     /// Takes the keys of each of the module's functions.
@@ -82,7 +83,7 @@ impl Memo {
     }
 
     fn learn(&self, function: FunctionIndex, add: impl FnOnce(&mut Draft, Keys)) {
-        if let Some((keys, _)) = self.functions.get().filter(|(keys, _)| keys.len() >= FEWEST_FUNCTIONS) {
+        if let Some((keys, _)) = self.functions.get().filter(|(keys, _)| self.learns && keys.len() >= FEWEST_FUNCTIONS) {
             add(&mut self.learnt.get_or_default().borrow_mut(), keys[function.get()]);
         }
     }
@@ -112,7 +113,7 @@ impl Memo {
 
     /// Notes on just the analysed module, unless the known ones are still good.
     pub fn revised(self) -> Option<Notes> {
-        let Memo { known: mut all, learnt, functions } = self;
+        let Memo { known: mut all, learnt, functions, .. } = self;
         let learnt = Vec::from_iter(learnt.into_iter().map(|draft| draft.into_inner().notes));
         let lacking = learnt.iter().map(|notes| notes.places.len() + notes.names.len()).sum::<usize>();
         let (functions, _) = functions.into_inner().filter(|(keys, _)| lacking * OUTDATED > keys.len())?;
