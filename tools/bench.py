@@ -41,6 +41,21 @@ def compare(title: str, rounds: int, theirs: Callable[[], float], ours: dict[str
         print(f"{name}, against {title}: {statistics.median(row[column] / row[0] for row in times):.2f}x ({own:.3f} s, {other:.3f} s)", flush=True)
 
 
+def ctest_by_case(checkout: Path, scratch: Path) -> list[str]:
+    """CTest with a process for each GoogleTest case, as `gtest_discover_tests` gives and as nextest runs Rust's."""
+    lines = []
+    for test in json.loads(must(["ctest", "--show-only=json-v1"], checkout / "build").out)["tests"]:
+        folder = next(it["value"] for it in test["properties"] if it["name"] == "WORKING_DIRECTORY")
+        listing = call([*test["command"], "--gtest_list_tests"], Path(folder)).out
+        cases = [[f"--gtest_filter={group}{case}"] for group, members in re.findall(r"^(\S+\.)(?:  #.*)?\n((?:  .*\n)+)", listing, re.M)
+                 for case in re.findall(r"^  (\S+)", members, re.M)]
+        for case in cases or [[]]:
+            name, words = f"test{len(lines)}", " ".join(f"[==[{word}]==]" for word in [*test["command"], *case])
+            lines.append(f"add_test({name} {words})\nset_tests_properties({name} PROPERTIES WORKING_DIRECTORY [==[{folder}]==])\n")
+    (scratch / "CTestTestfile.cmake").write_text("".join(lines))
+    return ["ctest", "--test-dir", str(scratch), f"-j{os.cpu_count()}"]
+
+
 def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: int) -> None:
     """After each comment added to `edited`: our time from Cargo's end to the first test's start, against Cargo's."""
     original, ratios = edited.read_bytes(), []
@@ -108,6 +123,7 @@ def main() -> int:
     arguments.add_argument("--collect", action="store_true", help="also time `collect` around the ordinary runner")
     arguments.add_argument("--disk", type=int, metavar="EDITS", help="only measure the disk over this many edits of a Cargo project")
     arguments.add_argument("--peer", action="store_true", help="also time cargo-affected")
+    arguments.add_argument("--by-case", action="store_true", help="also time CTest with a process for each GoogleTest case")
     options, flags = arguments.parse_known_args()
     checkout, cargo = options.checkout, is_cargo(options.checkout)
     build = checkout / ("target" if cargo else "build")
@@ -154,6 +170,10 @@ def main() -> int:
     if cargo:
         ours["cargo test"] = timed(["cargo", "test", "--tests", "--no-fail-fast", *flags])
     compare(" ".join(runner[:2]), options.rounds, timed(runner), ours)
+    if options.by_case:
+        with tempfile.TemporaryDirectory() as scratch:
+            by_case = ctest_by_case(checkout, Path(scratch))
+            compare("CTest by case", options.rounds, lambda: must(by_case, checkout).seconds, {"recording into an empty store": afresh(record)})
     forget()
     print(f"peak memory: {peak_memory(run, checkout):.0f} MB")
     call(run, checkout)

@@ -83,7 +83,8 @@ impl Memo {
     }
 
     fn learn(&self, function: FunctionIndex, add: impl FnOnce(&mut Draft, Keys)) {
-        if let Some((keys, _)) = self.functions.get().filter(|(keys, _)| self.learns && keys.len() >= FEWEST_FUNCTIONS) {
+        if let Some((keys, _)) = self.functions.get().filter(|(keys, _)| self.learns && keys.len() >= FEWEST_FUNCTIONS)
+        {
             add(&mut self.learnt.get_or_default().borrow_mut(), keys[function.get()]);
         }
     }

@@ -10,7 +10,8 @@ use crate::elf::{Elf, Pointee, Role};
 use crate::functions::{Code, Function};
 use crate::names::Name;
 use crate::outline::{FunctionIndex, through_tables};
-use crate::x86::scan::{Reference, Scratch, Subject, Usage, scan, scan_part};
+use crate::x86::scan::{Parts, Reference, Scratch, Subject, Usage, scan};
+use rayon::prelude::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use testimpact_schemas::probe::Address;
@@ -33,8 +34,8 @@ fn all_references(elf: &Elf, function: &Function) -> Vec<Reference> {
 }
 
 /// The name of the function, import or object that a reference leads to.
-fn target_name(elf: &Elf, code: &Code, reference: &Reference) -> Option<String> {
-    match through_tables(elf, reference.target) {
+fn target_name(elf: &Elf, code: &Code, target: Address) -> Option<String> {
+    match through_tables(elf, target) {
         Pointee::Import(name, _) => Some(Name::new(name).text),
         Pointee::Local(target) | Pointee::Guessed(target) => match code.at(target) {
             Some(function) => Some(code[function].name.text.clone()),
@@ -45,14 +46,14 @@ fn target_name(elf: &Elf, code: &Code, reference: &Reference) -> Option<String> 
 }
 
 pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a Arena) {
-    let registers = |it: &Reference| {
-        target_name(elf, code, it).is_some_and(|name| REGISTRARS.iter().any(|it| name.starts_with(it)))
-    };
-    let initialisers: Vec<_> = code
-        .named(is_initialiser)
-        .map(|(index, function)| (index, all_references(elf, function)))
-        .filter(|(_, references)| references.iter().any(registers))
-        .collect();
+    let mut initialisers: Vec<_> =
+        code.named(is_initialiser).map(|(index, function)| (index, all_references(elf, function))).collect();
+    let targets: FxHashSet<_> = initialisers.iter().flat_map(|it| &it.1).map(|it| it.target).collect();
+    let names: FxHashMap<_, _> =
+        targets.into_par_iter().filter_map(|target| Some((target, target_name(elf, code, target)?))).collect();
+    let registers =
+        |it: &Reference| names.get(&it.target).is_some_and(|name| REGISTRARS.iter().any(|it| name.starts_with(it)));
+    initialisers.retain(|(_, references)| references.iter().any(registers));
     if initialisers.is_empty() {
         return;
     }
@@ -72,22 +73,23 @@ pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a A
         }
         let lines = if is_for_one { &[(function.symbol.start, (0, 0))][..] } else { lines };
         let line_at = |address: Address| lines[lines.partition_point(|it| it.0 <= address).saturating_sub(1)].1;
-        let mut by_line = BTreeMap::<_, Vec<&Reference>>::new();
-        references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().push(it));
+        let (parts, mut by_line) = (Parts::of(elf, function.range()), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
+        references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().0.push(it));
+        parts.instructions.iter().for_each(|&it| by_line.entry(line_at(it)).or_default().1.push(it));
         let mut macro_lines = FxHashSet::default();
-        for (line, references) in by_line {
+        for (line, (references, instructions)) in by_line {
             let test = references
                 .iter()
                 .copied()
                 .any(registers)
-                .then(|| registered_test(elf, code, &bodies, function, &references));
+                .then(|| registered_test(elf, code, &names, &bodies, function, &references));
             if let Some(test) = test.flatten() {
                 macro_lines.insert(line);
-                moved.push((test, scan_part(elf, function.range(), arena, |address| line_at(address) == line)));
+                moved.push((test, parts.scan(&instructions, arena)));
             }
         }
         if !macro_lines.is_empty() {
-            let rest = scan_part(elf, function.range(), arena, |address| !macro_lines.contains(&line_at(address)));
+            let rest = parts.scan_without(|address| macro_lines.contains(&line_at(address)), arena);
             kept.push((index, rest, is_for_one));
         }
     }
@@ -112,13 +114,14 @@ pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a A
 fn registered_test(
     elf: &Elf,
     code: &Code,
+    names: &FxHashMap<Address, String>,
     bodies: &FxHashMap<(&str, &[u8]), FunctionIndex>,
     initialiser: &Function,
     references: &[&Reference],
 ) -> Option<FunctionIndex> {
     let mut tests = FxHashSet::default();
     for reference in references {
-        let Some(name) = target_name(elf, code, reference) else {
+        let Some(name) = names.get(&reference.target) else {
             if elf.role_at(reference.target) == Some(Role::Constants) {
                 continue;
             }
@@ -148,7 +151,7 @@ fn drop_registration_calls<'a>(elf: &Elf, code: &mut Code<'a>, arena: &'a Arena)
             let registers = |it: &&Reference| code.at(it.target).is_some_and(|callee| code[callee].only_registers);
             let calls: FxHashSet<_> = all_references(elf, function).iter().filter(registers).map(|it| it.at).collect();
             if !calls.is_empty() {
-                let rest = scan_part(elf, function.range(), arena, |address| !calls.contains(&address));
+                let rest = Parts::of(elf, function.range()).scan_without(|address| calls.contains(&address), arena);
                 code.functions[index].reduce_to(rest);
             }
         }

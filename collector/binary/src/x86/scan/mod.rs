@@ -4,7 +4,7 @@ mod part;
 mod scanner;
 mod template;
 
-pub use part::scan_part;
+pub use part::Parts;
 pub use template::{Subject, Template};
 
 use super::common::{self, Common};
