@@ -11,7 +11,7 @@ use crate::unreached::Rebuilt;
 use crate::workspace::{Current, Recorded, Workspace};
 use anyhow::Result;
 use std::collections::{HashMap, HashSet};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex, mpsc};
 use std::time::{Duration, Instant};
 use testimpact_collector::{Cancel, Finished, Job, Observer, Progress, Recorder, Roles, RunOptions};
 use testimpact_schemas::impact::{Evidence, Outcome, Run};
@@ -104,9 +104,7 @@ impl Execution<'_> {
             let (human, cancel, finished) = (Human::new(jobs.len()), Cancel::on_signals()?, Mutex::new(Vec::new()));
             let reported: HashMap<_, _> =
                 selection.tests.iter().filter(|_| style.json).map(|test| (test.test_id(), test)).collect();
-            let under_way = OnceLock::new();
             let show = |progress: Progress| {
-                _ = under_way.set(());
                 human.show(&progress);
                 if let (Progress::Finished(test), Ok(mut finished)) = (progress, finished.lock()) {
                     reported.get(&test.id).inspect(|reported| ui::json(&finished_event(reported, test)));
@@ -115,12 +113,16 @@ impl Execution<'_> {
             };
             let outcome = std::thread::scope(|scope| {
                 // The first test has the processors first.
-                scope.spawn(|| {
-                    under_way.wait();
+                let (under_way, waiting) = mpsc::sync_channel(1);
+                scope.spawn(move || {
+                    _ = waiting.recv();
                     housekeeping()
                 });
-                let (recorder, outcome) = testimpact_collector::run(&jobs, &observer, &options, &cancel, &show);
-                _ = under_way.set(());
+                let follow = move |progress: Progress| {
+                    _ = under_way.try_send(());
+                    show(progress)
+                };
+                let (recorder, outcome) = testimpact_collector::run(&jobs, &observer, &options, &cancel, &follow);
                 self.store(recorder, selected).and(outcome.map_err(Into::into))
             });
             let finished = finished.into_inner().unwrap_or_default();

@@ -56,34 +56,45 @@ def ctest_by_case(checkout: Path, scratch: Path) -> list[str]:
     return ["ctest", "--test-dir", str(scratch), f"-j{os.cpu_count()}"]
 
 
+def first_start_by_runner(checkout: Path, flags: list[str], scratch: Path) -> float:
+    """When the first test of a Cargo project could start. A runner stands in for the tests, and fails them."""
+    runner, starts = scratch / "runner", scratch / "runner.starts"
+    # The program starts twice, on no test. What the first start takes longer than the second is our time too.
+    runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\n'
+                      'echo $(for _ in 1 2; do "$1" --exact "" >&2; date +%s.%N; done) >> "$0.starts"; exit 1\n')
+    runner.chmod(0o755)
+    starts.write_text("")
+    call([TESTIMPACT, "run", "-q", "--tests", "--fail-fast", *flags], checkout, env={"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER": str(runner)})
+    return min(2 * float(first) - float(second) for first, second in map(str.split, starts.read_text().splitlines()))
+
+
+def first_start_by_events(checkout: Path, flags: list[str], _scratch: Path) -> float:
+    """The same for any project. It is a little late, as JSON has to name unreached code before the tests start."""
+    with subprocess.Popen([TESTIMPACT, "run", "--all", "--json", *flags], cwd=checkout, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+        lines = [(time.time(), line) for line in run.stdout or []]
+    return min(at - float(event["seconds"]) for at, line in lines if (event := json.loads(line))["event"] == "test_finished")
+
+
 def time_to_first_test(checkout: Path, flags: list[str], edited: Path, rounds: int) -> None:
-    """After each comment added to `edited`: our time from Cargo's end to the first test's start, against Cargo's."""
-    original, ratios = edited.read_bytes(), []
+    """After each comment added to `edited`: our time from the build's end to the first test's start, against the build's."""
+    original, environment, ratios = edited.read_bytes(), dict(os.environ), []
+    first_start = first_start_by_runner if is_cargo(checkout) else first_start_by_events
     with tempfile.TemporaryDirectory() as scratch:
-        ends, runner, starts = clock_builds(Path(scratch)), Path(scratch, "runner"), Path(scratch, "runner.starts")
-        # The program starts twice, on no test. We make its probes the first time; the second shows what is not our time.
-        runner.write_text('#!/bin/sh\ncase "$*" in *--list*) exec "$@"; esac\n'
-                          'echo $(for _ in 1 2; do "$1" --exact "" >&2; date +%s.%N; done) >> "$0.starts"; exit 1\n')
-        runner.chmod(0o755)
-        environment = {"CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER": str(runner)}
+        ends = clock_builds(checkout, Path(scratch))
         try:
             # The first round only teaches us the runner, and the second warms the incremental build.
             for _ in range(rounds + 2):
-                edited.write_bytes(b"// An edit.\n" + edited.read_bytes())
-                for log in (ends, starts):
-                    log.write_text("")
-                started = time.time()
-                call([TESTIMPACT, "run", "-q", "--tests", "--fail-fast", *flags], checkout, env=environment)
-                if ends.read_text():
-                    end = float(ends.read_text().split()[-1])
-                    ready = min(2 * float(first) - float(second) for first, second in map(str.split, starts.read_text().splitlines()))
-                    ratios.append((ready - end, end - started))
+                edited.write_bytes(b"/* An edit. */\n" + edited.read_bytes())
+                ends.write_text("")
+                started, ready = time.time(), first_start(checkout, flags, Path(scratch))
+                ratios += [(ready - float(end), float(end) - started) for end in ends.read_text().split()[-1:]]
         finally:
             edited.write_bytes(original)
-            del os.environ["CARGO"]
+            os.environ.clear()
+            os.environ.update(environment)
     own, build = (statistics.median(column) for column in zip(*ratios[-rounds:]))
     print(f"from the build's end to the first test, against that build: "
-          f"{statistics.median(it[0] / it[1] for it in ratios[-rounds:]):.2f}x ({own:.3f} s, {build:.3f} s)", flush=True)
+          f"{statistics.median(it[0] / it[1] for it in ratios[-rounds:]):.3f}x ({own:.3f} s, {build:.3f} s)", flush=True)
 
 
 def time_one_test(checkout: Path, flags: list[str], test: str, rounds: int) -> None:

@@ -3,6 +3,8 @@ import argparse
 import json
 import os
 import re
+import shlex
+import shutil
 import signal
 import subprocess
 import time
@@ -52,13 +54,15 @@ def is_cargo(checkout: Path) -> bool:
     return (checkout / "Cargo.toml").exists()
 
 
-def clock_builds(scratch: Path) -> Path:
-    """Wraps the Cargo that runners call. Returns the file in which it notes when each build ends."""
-    wrapper = scratch / "cargo"
-    wrapper.write_text('#!/bin/sh\nunset CARGO\ncargo "$@" || exit\ncase "$*" in *--no-run*) date +%s.%N >> "$0.ends"; esac\n')
+def clock_builds(checkout: Path, scratch: Path) -> Path:
+    """Wraps the Cargo or CMake that runners call. Returns the file in which it notes when each build ends."""
+    tool, option = ("cargo", "--no-run") if is_cargo(checkout) else ("cmake", "--build")
+    wrapper = scratch / tool
+    wrapper.write_text(f'#!/bin/sh\nunset CARGO\n{shlex.quote(shutil.which(tool) or tool)} "$@" || exit\n'
+                       f'case "$*" in *{option}*) date +%s.%N >> "$0.ends"; esac\n')
     wrapper.chmod(0o755)
-    os.environ["CARGO"] = str(wrapper)
-    return scratch / "cargo.ends"
+    os.environ.update({"CARGO": str(wrapper)} if is_cargo(checkout) else {"PATH": f"{scratch}:{os.environ['PATH']}"})
+    return scratch / f"{tool}.ends"
 
 
 def select(checkout: Path, flags: list[str]) -> dict[str, Any] | None:

@@ -107,7 +107,7 @@ def main(scratch: Path) -> int:
     checkout = options.checkout
     if must(["git", "status", "--porcelain", "-uno"], checkout).out:
         raise SystemExit(f"{checkout} has uncommitted changes")
-    ends = clock_builds(scratch) if options.first_failure else None
+    ends = clock_builds(checkout, scratch) if options.first_failure else None
     must([TESTIMPACT, "run", "-q", *flags], checkout)
     for test in (select(checkout, flags) or {})["tests"]:
         print(f"selected with no change: {test['id']}: {test['reasons'][0]['name']}")

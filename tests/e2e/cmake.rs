@@ -155,3 +155,35 @@ fn the_projects_time_limit_holds() {
     has("CMake", "command -v ctest")
         .then(|| Project::new(&[("CMakeLists.txt", lists)]).call("run").exits(1).says("time limit"));
 }
+
+#[test]
+fn the_tests_are_those_of_the_finished_build() {
+    if !has("CMake", "command -v ctest") {
+        return;
+    }
+    let lists = "cmake_minimum_required(VERSION 3.20)\nproject(p C)\nenable_testing()\nadd_executable(false main.c)
+        add_subdirectory(inner)";
+    let project = Project::new(&[
+        ("CMakeLists.txt", lists),
+        ("inner/CMakeLists.txt", "add_test(NAME one COMMAND false)\n# More"),
+        ("main.c", "int main(void) { return 0; }"),
+    ]);
+    assert_eq!(project.ran(""), ["one"]);
+    project.edit("inner/CMakeLists.txt", "# More", "add_test(NAME two COMMAND false 2)");
+    assert_eq!(project.ran(""), ["two"]);
+
+    // Until ours is built, CTest finds the system's `false`.
+    project.edit("CMakeLists.txt", "add_subdirectory", "add_test(searched false 3)\nadd_subdirectory");
+    assert_eq!(project.ran(""), ["searched"]);
+    project.sh("rm build/false");
+    project.ok("run --all").says("3 passed");
+
+    project.write("CMakeLists.txt", &format!("{lists}\n{GENERATES_A_TEST}"));
+    project.write("more.cmake", "");
+    project.ok("run");
+    project.write("more.cmake", "add_test(generated /bin/true)");
+    assert_eq!(project.ran(""), ["generated"]);
+}
+
+const GENERATES_A_TEST: &str = "set_property(DIRECTORY PROPERTY TEST_INCLUDE_FILES ${CMAKE_BINARY_DIR}/made.cmake)
+    add_custom_target(made ALL sleep 0.2 COMMAND cp ${CMAKE_SOURCE_DIR}/more.cmake made.cmake)";

@@ -1,7 +1,9 @@
 //! A module's DWARF, wherever it is kept. Nothing depends on its being there.
 
-use gimli::{DwarfSections, EndianSlice, LittleEndian};
+use crate::entries::attributes;
+use gimli::{DwarfSections, EndianSlice, LittleEndian, UnitOffset};
 use object::{Object, ObjectSection};
+use rayon::prelude::*;
 use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::ops::Range;
@@ -40,28 +42,26 @@ impl<'a> DebugInfo<'a> {
     /// file and line that it came from.
     pub fn unoptimised_lines(&self, functions: &[Range<Address>]) -> Vec<Vec<(Address, (u64, u64))>> {
         let dwarf = self.dwarf();
-        let mut lines = vec![Vec::new(); functions.len()];
-        for unit in headers(&dwarf).into_iter().filter_map(|header| dwarf.unit(header).ok()) {
-            let root =
-                unit.entries_tree(None).and_then(|mut tree| tree.root()?.entry().attr_value(gimli::DW_AT_producer));
-            let producer = root
-                .ok()
-                .flatten()
-                .and_then(|value| dwarf.attr_string(&unit, value).ok())
-                .map(|it| it.to_string_lossy());
+        let of_unit = |header| {
+            let unit = dwarf.unit(header).ok()?;
+            let [producer] = attributes(&unit, UnitOffset(header.header_size()), [gimli::DW_AT_producer]).ok()?;
+            let producer =
+                producer.and_then(|value| dwarf.attr_string(&unit, value).ok()).map(|it| it.to_string_lossy());
             let level = producer.as_deref().and_then(|it| it.split(' ').rfind(|flag| flag.starts_with("-O")));
-            let Some(program) = unit.line_program.clone().filter(|_| level.is_none_or(|level| level == "-O0")) else {
-                continue;
-            };
-            let mut rows = program.rows();
+            let mut rows = unit.line_program.clone().filter(|_| level.is_none_or(|level| level == "-O0"))?.rows();
+            let mut found = Vec::new();
             while let Ok(Some((_, row))) = rows.next_row() {
                 let address = Address(row.address());
                 let index = functions.partition_point(|function| function.end <= address);
                 if !row.end_sequence() && functions.get(index).is_some_and(|function| function.contains(&address)) {
-                    lines[index].push((address, (row.file_index(), row.line().map_or(0, |line| line.get()))));
+                    found.push((index, (address, (row.file_index(), row.line().map_or(0, |line| line.get())))));
                 }
             }
-        }
+            Some(found)
+        };
+        let mut lines = vec![Vec::new(); functions.len()];
+        let found: Vec<_> = headers(&dwarf).into_par_iter().filter_map(of_unit).collect();
+        found.into_iter().flatten().for_each(|(index, line)| lines[index].push(line));
         lines
     }
 }

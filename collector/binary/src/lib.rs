@@ -110,7 +110,7 @@ fn with_phases<'a, T>(
         let mut code = functions::Code::read(elf, &outline, sources, memo, arena);
         registration::split(elf, dwarf, &mut code, arena);
         let extents = &extents::Extents::find(elf, &code);
-        let links = &mut links::Links::build(elf, &code, extents, roots, arena);
+        let links = &mut links::Links::build(elf, &code, extents, roots, memo, arena);
         let (naming, referrers) = &rayon::join(
             || identity::Naming::new(&code, links, sources),
             || links::Referrers::new(links, code.functions.len()),

@@ -33,6 +33,8 @@ pub struct Notes {
 struct Draft {
     notes: Notes,
     by_fingerprint: FxHashMap<Digest, u32>,
+    /// Of each name that was asked for.
+    stems: Vec<Digest>,
 }
 
 impl Draft {
@@ -82,18 +84,19 @@ impl Memo {
         &self.functions.get_or_init(|| (keys, places)).0
     }
 
-    fn learn(&self, function: FunctionIndex, add: impl FnOnce(&mut Draft, Keys)) {
+    fn learn(&self, add: impl FnOnce(&mut Draft, &[Keys])) {
         if let Some((keys, _)) = self.functions.get().filter(|(keys, _)| self.learns && keys.len() >= FEWEST_FUNCTIONS)
         {
-            add(&mut self.learnt.get_or_default().borrow_mut(), keys[function.get()]);
+            add(&mut self.learnt.get_or_default().borrow_mut(), keys);
         }
     }
 
-    pub(crate) fn name(&self, function: FunctionIndex, symbol: &[u8]) -> Name {
-        let known = self.functions.get().and_then(|(keys, _)| self.known.names.get(&keys[function.get()].stem));
-        known.cloned().unwrap_or_else(|| {
+    /// `stem` is as in [`Keys`].
+    pub(crate) fn name(&self, stem: Digest, symbol: &[u8]) -> Name {
+        self.learn(|draft, _| draft.stems.push(stem));
+        self.known.names.get(&stem).cloned().unwrap_or_else(|| {
             let name = Name::new(symbol);
-            self.learn(function, |draft, keys| _ = draft.notes.names.insert(keys.stem, name.clone()));
+            self.learn(|draft, _| _ = draft.notes.names.insert(stem, name.clone()));
             name
         })
     }
@@ -103,9 +106,11 @@ impl Memo {
         let fitted = place.and_then(|place| self.known.templates[place as usize].fit(subject, scratch));
         let found = fitted.unwrap_or_else(|| {
             let found = scan(subject, scratch);
-            self.learn(function, |draft, keys| {
+            self.learn(|draft, keys| {
                 let Some(fingerprint) = subject.fingerprint_of_scan(scratch) else { return };
-                draft.add(keys.symbol, fingerprint, || Template::of(fingerprint, subject, &found, scratch));
+                draft.add(keys[function.get()].symbol, fingerprint, || {
+                    Template::of(fingerprint, subject, &found, scratch)
+                });
             });
             found
         });
@@ -115,7 +120,8 @@ impl Memo {
     /// Notes on just the analysed module, unless the known ones are still good.
     pub fn revised(self) -> Option<Notes> {
         let Memo { known: mut all, learnt, functions, .. } = self;
-        let learnt = Vec::from_iter(learnt.into_iter().map(|draft| draft.into_inner().notes));
+        let (learnt, stems): (Vec<_>, Vec<_>) =
+            learnt.into_iter().map(RefCell::into_inner).map(|it| (it.notes, it.stems)).unzip();
         let lacking = learnt.iter().map(|notes| notes.places.len() + notes.names.len()).sum::<usize>();
         let (functions, _) = functions.into_inner().filter(|(keys, _)| lacking * OUTDATED > keys.len())?;
         for Notes { names, templates, places } in learnt {
@@ -124,8 +130,8 @@ impl Memo {
             all.templates.extend(templates);
         }
         let mut used = Draft::default();
-        for Keys { stem, symbol } in functions {
-            used.notes.names.extend(all.names.remove_entry(&stem));
+        used.notes.names.extend(stems.iter().flatten().filter_map(|stem| all.names.remove_entry(stem)));
+        for Keys { symbol, .. } in functions {
             if let Some(template) = all.places.get(&symbol).map(|&place| &all.templates[place as usize]) {
                 used.add(symbol, template.fingerprint, || template.clone());
             }

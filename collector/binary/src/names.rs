@@ -86,7 +86,7 @@ impl Names {
             })
         };
         let numbers = keys.iter().map(|keys| keys.stem).enumerate().map(number).collect();
-        let name = |function: usize| memo.name(FunctionIndex(function as u32), symbol(function));
+        let name = |function: usize| memo.name(keys[function].stem, symbol(function));
         Names { distinct: firsts.into_par_iter().map(name).collect(), numbers }
     }
 

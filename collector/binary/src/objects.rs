@@ -1,7 +1,7 @@
 //! Identities for named data. Two variables with the same first value are still two variables.
 
 use crate::elf::{Elf, Role};
-use crate::names::Name;
+use crate::memo::Memo;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use testimpact_schemas::{Digest, Hasher};
@@ -14,8 +14,9 @@ pub struct ObjectNames {
 }
 
 impl ObjectNames {
-    pub fn find(elf: &Elf) -> ObjectNames {
-        let demangled: Vec<_> = elf.objects.par_iter().map(|object| Name::new(object.name)).collect();
+    pub fn find(elf: &Elf, memo: &Memo) -> ObjectNames {
+        let demangled: Vec<_> =
+            elf.objects.par_iter().map(|object| memo.name(Digest::of(object.name), object.name)).collect();
         let mut names: Vec<_> = demangled.iter().map(|name| Digest::of(&name.text)).collect();
         let variables = (0..names.len()).filter(|&it| elf.role_at(elf.objects[it].start) == Some(Role::Variables));
         let shared = |names: &[Digest]| {

@@ -62,21 +62,19 @@ pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a A
         .iter()
         .filter_map(|(index, it)| Some(((it.name.text.strip_suffix("::TestBody()")?, it.symbol.file), index)))
         .collect();
-    let mut moved = Vec::new();
-    let mut kept = Vec::new();
-    for ((index, references), lines) in initialisers.into_iter().zip(&tables) {
-        let function = &code[index];
+    let split_one = |((index, references), lines): (&(FunctionIndex, Vec<Reference>), &Vec<_>)| {
+        let function = &code[*index];
         // Clang gives each variable an initialiser of its own, so all of it comes from one macro.
         let is_for_one = function.name.text.starts_with("__cxx");
         if lines.is_empty() && !is_for_one {
-            continue;
+            return None;
         }
         let lines = if is_for_one { &[(function.symbol.start, (0, 0))][..] } else { lines };
         let line_at = |address: Address| lines[lines.partition_point(|it| it.0 <= address).saturating_sub(1)].1;
         let (parts, mut by_line) = (Parts::of(elf, function.range()), BTreeMap::<_, (Vec<_>, Vec<_>)>::new());
         references.iter().for_each(|it| by_line.entry(line_at(it.at)).or_default().0.push(it));
         parts.instructions.iter().for_each(|&it| by_line.entry(line_at(it)).or_default().1.push(it));
-        let mut macro_lines = FxHashSet::default();
+        let (mut moved, mut macro_lines) = (Vec::new(), FxHashSet::default());
         for (line, (references, instructions)) in by_line {
             let test = references
                 .iter()
@@ -88,12 +86,11 @@ pub fn split<'a>(elf: &Elf, dwarf: &DebugInfo, code: &mut Code<'a>, arena: &'a A
                 moved.push((test, parts.scan(&instructions, arena)));
             }
         }
-        if !macro_lines.is_empty() {
-            let rest = parts.scan_without(|address| macro_lines.contains(&line_at(address)), arena);
-            kept.push((index, rest, is_for_one));
-        }
-    }
-    for (test, scan) in moved {
+        let rest = || parts.scan_without(|address| macro_lines.contains(&line_at(address)), arena);
+        (!moved.is_empty()).then(|| (moved, (*index, rest(), is_for_one)))
+    };
+    let (moved, kept): (Vec<_>, Vec<_>) = initialisers.par_iter().zip(&tables).filter_map(split_one).unzip();
+    for (test, scan) in moved.into_iter().flatten() {
         let registration = &mut code.functions[test.get()].registration;
         *registration = arena.keep(&[registration, &[scan][..]].concat());
     }

@@ -11,7 +11,7 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, settings: &Settin
     if let Some(script) = build.and_then(|build| build.command.as_ref()) {
         let mut command = Command::new("sh");
         command.arg("-c").arg(script).current_dir(&project.root);
-        run_step(command, options, |line| {
+        run_step(command, options, &|line| {
             !line.contains("Nothing to be done") && !line.contains("up to date") && !line.contains("no work to do")
         })?;
     }

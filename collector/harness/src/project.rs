@@ -144,7 +144,7 @@ impl Project {
         }
         let mut built = match self.system {
             System::Cargo => cargo::build(self, options, tell)?,
-            System::CMake => cmake::build(self, options)?,
+            System::CMake => cmake::build(self, options, tell)?,
             System::Custom => custom::build(self, options, settings)?,
         };
         custom::add_tests(self, settings, &mut built);
@@ -237,7 +237,7 @@ pub(crate) fn own_environment() -> Arc<Environment> {
 pub(crate) fn run_step(
     mut command: Command,
     options: &BuildOptions,
-    is_news: fn(&str) -> bool,
+    is_news: &dyn Fn(&str) -> bool,
 ) -> Result<(), HarnessError> {
     let (reader, writer) = std::io::pipe().map_err(HarnessError::missing(&command))?;
     let copy = writer.try_clone().map_err(HarnessError::missing(&command))?;

@@ -15,6 +15,7 @@ use crate::extents::{Cut, Extents, Use};
 use crate::functions::Code;
 use crate::graph::{Edge, Node, NodeIndex};
 use crate::meanings::Meaning;
+use crate::memo::Memo;
 use crate::names::{is_environ, is_rust_symbol, redirects_output};
 use crate::objects::ObjectNames;
 use crate::outline::{FunctionIndex, through_tables};
@@ -66,8 +67,8 @@ struct Linker<'a> {
 }
 
 impl<'a> Links<'a> {
-    pub fn build(elf: &Elf, code: &Code, extents: &Extents, roots: &Roots, arena: &'a Arena) -> Links<'a> {
-        let linker = Linker::new(elf, code, extents, roots);
+    pub fn build(elf: &Elf, code: &Code, extents: &Extents, roots: &Roots, memo: &Memo, arena: &'a Arena) -> Links<'a> {
+        let linker = Linker::new(elf, code, extents, roots, memo);
         let (rest, notes) = (linker.namesake_node(linker.objects.namesakes.len()), Mutex::default());
         let make = |draft: &mut Draft, index| {
             linker.fill(draft, NodeIndex(index));
@@ -98,7 +99,13 @@ impl<'a> Links<'a> {
 }
 
 impl<'a> Linker<'a> {
-    fn new(elf: &'a Elf<'a>, code: &'a Code<'a>, extents: &'a Extents<'a>, roots: &'a Roots) -> Linker<'a> {
+    fn new(
+        elf: &'a Elf<'a>,
+        code: &'a Code<'a>,
+        extents: &'a Extents<'a>,
+        roots: &'a Roots,
+        memo: &Memo,
+    ) -> Linker<'a> {
         let references = || {
             code.functions
                 .par_iter()
@@ -121,7 +128,7 @@ impl<'a> Linker<'a> {
             extents,
             roots,
             blanked: elf.sections.iter().map(|section| Cow::Borrowed(section.bytes)).collect(),
-            objects: ObjectNames::find(elf),
+            objects: ObjectNames::find(elf, memo),
             type_ids: if type_ids::are_only_compared(elf, code) { &extents.type_ids } else { &[] },
             environs: elf.objects.iter().filter(|object| is_environ(object.name)).map(|object| object.start).collect(),
             spans,
