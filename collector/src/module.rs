@@ -87,10 +87,11 @@ struct Analysed {
 fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots, memo: Memo) -> Option<Analysed> {
     let bytes = map_file(&File::open(path).ok()?).ok()?;
     let debug = debug_file(path, &bytes);
-    let (analysis, framework) = rayon::join(
-        || crate::surviving(|| analyse(&bytes, debug.as_deref(), roots, &memo).map_err(std::io::Error::other)),
-        || Framework::detect(loaded_part(&bytes)),
-    );
+    let mut framework = None;
+    let analysis = rayon::in_place_scope(|scope| {
+        scope.spawn(|_| framework = Framework::detect(loaded_part(&bytes)));
+        crate::surviving(|| analyse(&bytes, debug.as_deref(), roots, &memo).map_err(std::io::Error::other))
+    });
     let analysis = analysis.unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
     (FileStamp::of(path) == Some(stamp)).then_some(Analysed { analysis, framework, memo, bytes })
 }
@@ -152,6 +153,7 @@ impl Module {
             _ = file::write(&analysis_path(&cache), &cached, Durability::Cache);
             notes::write(&cache, maker, memo);
             drop(bytes);
+            cache.parent().into_iter().for_each(file::remove_abandoned);
         };
         *crate::locked(&self.saving) = std::thread::Builder::new().spawn(write).ok();
         analysis

@@ -3,9 +3,11 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
 use std::borrow::Cow;
+use std::fs::DirEntry;
 use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_128;
 
 pub const FORMAT: u32 = 1;
@@ -100,7 +102,20 @@ pub enum Durability {
 }
 
 /// The prefix of files that are still being written.
-pub const PARTIAL_PREFIX: &str = ".partial-";
+const PARTIAL_PREFIX: &str = ".partial-";
+
+/// Whether it is too old for a running command to have made it.
+pub fn is_old(entry: &DirEntry) -> bool {
+    let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
+    age.is_some_and(|age| age > Duration::from_secs(24 * 3600))
+}
+
+/// Removes what killed writers have left in `folder`.
+pub fn remove_abandoned(folder: &Path) {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let partial = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()));
+    partial.filter(is_old).for_each(|entry| _ = std::fs::remove_file(entry.path()));
+}
 
 /// Writes by rename, so that a reader sees the whole file or none of it.
 pub fn write_bytes(path: &Path, bytes: &[u8], durability: Durability) -> io::Result<()> {

@@ -4,8 +4,7 @@ use crate::files::OUTPUTS;
 use crate::index::Index;
 use crate::{FileName, Kind, Store, Trouble};
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
-use testimpact_schemas::file::PARTIAL_PREFIX;
+use testimpact_schemas::file::{is_old, remove_abandoned};
 use testimpact_schemas::impact::{Evidence, History, TestHistory, TestResult};
 use testimpact_schemas::{Configuration, Stamp, TestId, TestKind};
 
@@ -127,11 +126,6 @@ pub(crate) fn prune_results(
     prune_outputs(store, index)
 }
 
-fn is_old(entry: &std::fs::DirEntry) -> bool {
-    let age = entry.metadata().and_then(|metadata| metadata.modified()).ok().and_then(|time| time.elapsed().ok());
-    age.is_some_and(|age| age > Duration::from_secs(24 * 3600))
-}
-
 /// Removes test outputs that no result names. A young one may belong to a run that has not ended.
 fn prune_outputs(store: &Store, index: &mut Index) -> Result<(), Trouble> {
     let old: Vec<_> = store.folder.join(OUTPUTS).read_dir().into_iter().flatten().flatten().filter(is_old).collect();
@@ -157,8 +151,5 @@ pub(crate) fn prune_others(store: &Store, index: &mut Index) {
         .builds
         .retain(|build| catalog.files.iter().any(|name| name.kind == Kind::Build && name.stamp == build.stamp));
 
-    let entries =
-        Kind::ALL.into_iter().flat_map(|kind| store.folder.join(kind.folder()).read_dir()).flatten().flatten();
-    let partial = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PARTIAL_PREFIX.as_bytes()));
-    partial.filter(is_old).for_each(|entry| _ = std::fs::remove_file(entry.path()));
+    Kind::ALL.into_iter().for_each(|kind| remove_abandoned(&store.folder.join(kind.folder())));
 }

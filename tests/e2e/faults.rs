@@ -217,7 +217,9 @@ fn a_lost_or_damaged_analysis_is_made_again_while_the_build_is_stored() {
         project.commit("Start");
         project.ok("select");
         project.sh(&format!("{harm} target/.testimpact-cache/*.analysis"));
+        project.sh("cd target/.testimpact-cache; touch .partial-busy; touch -d '2 days ago' .partial-abandoned");
         project.shell("timeout 60 testimpact run").exits(0).says("2 passed");
+        assert_eq!(project.sh("cd target/.testimpact-cache; echo .partial-*").trim(), ".partial-busy");
         project.sh("test $(stat -c %s target/.testimpact-cache/*.analysis) -gt 100");
         project.edit("src/lib.rs", "{ 2 }", "{ 3 }");
         assert_eq!(project.selected(), ["second"], "{harm}");

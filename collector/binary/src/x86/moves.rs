@@ -48,10 +48,13 @@ static KINDS: [[Kind; 256]; 2] = {
 };
 
 impl Move {
+    /// With fewer bytes left in the section, none is recognised.
+    pub const LOOKS_AT: usize = 10;
+
     /// `None` for anything else, and for some rare forms of these.
     #[inline(always)]
     pub fn at(code: &[u8]) -> Option<Move> {
-        let mut word = u64::from_le_bytes(*code.first_chunk::<10>()?.first_chunk()?);
+        let mut word = u64::from_le_bytes(*code.first_chunk::<{ Move::LOOKS_AT }>()?.first_chunk()?);
         let has_prefix = word as u8 & 0xf0 == 0x40;
         let prefix = if has_prefix { word as u8 } else { 0 };
         word >>= 8 * u32::from(has_prefix);

@@ -2,20 +2,10 @@
 //! another, as `gtest_discover_tests` makes it, can run programs and write files.
 
 use super::listing::Listing;
-use std::collections::HashSet;
 use std::path::Path;
 
-/// How the lines start that CMake itself writes. Its conditions only test the configuration's name.
-const PLAIN: [&str; 8] = [
-    "#",
-    "add_test(",
-    "set_tests_properties(",
-    "set_directory_properties(",
-    "if(CTEST_CONFIGURATION_TYPE MATCHES",
-    "elseif(CTEST_CONFIGURATION_TYPE MATCHES",
-    "else()",
-    "endif()",
-];
+/// How the lines of a plain script start, but for those that name a folder.
+const PLAIN: [&str; 4] = ["#", "add_test(", "set_tests_properties(", "set_directory_properties("];
 /// Deeper folders are taken for a cycle.
 const DEPTH_LIMIT: usize = 64;
 
@@ -44,11 +34,12 @@ impl EarlyListing {
         let scripts = plain_scripts(folder, 0)?;
         // CTest searches for a program that has no full path, or that is missing, as one is while it is linked.
         let tests = scripts.lines().filter_map(|line| line.trim().strip_prefix("add_test("));
-        let given: HashSet<_> =
-            tests.map(|test| test.split('"').nth(1).filter(|it| it.starts_with('/'))).collect::<Option<_>>()?;
+        let full_path = |test| str::split(test, '"').nth(1).filter(|program| program.starts_with('/'));
+        let mut given: Vec<_> = tests.map(full_path).collect::<Option<_>>()?;
         let listing = Listing::ask(folder, variant).ok()?;
-        let are_as_given = listing.programs().all(|program| program.is_some_and(|it| given.contains(it)));
-        are_as_given.then_some(EarlyListing { scripts, listing })
+        let mut found: Vec<_> = listing.programs().collect::<Option<_>>()?;
+        [&mut given, &mut found].into_iter().for_each(|programs| programs.sort_unstable());
+        (given == found).then_some(EarlyListing { scripts, listing })
     }
 
     /// The listing, if the finished build would give the same.

@@ -132,15 +132,18 @@ pub(crate) fn build(project: &Project, options: &BuildOptions, tell: Tell) -> Re
         tell_of(Stage::Compiling, paths);
     };
     let at_work = Once::new();
-    let is_news = |line: &str| {
-        let is_work = line.contains("Building ") || line.contains("Linking ");
-        is_work.then(|| at_work.call_once(foresee)).is_some()
-    };
     let early = std::thread::scope(|scope| {
         if options.as_it_is {
             return Ok(None);
         }
         let early = scope.spawn(|| EarlyListing::ask(&folder, variant));
+        let is_news = |line: &str| {
+            let is_work = line.contains("Building ") || line.contains("Linking ");
+            if is_work {
+                at_work.call_once(|| _ = scope.spawn(foresee));
+            }
+            is_work
+        };
         run_step(command, options, &is_news).map(|()| early.join().ok().flatten())
     })?;
     let listing = early.and_then(|early| early.confirm(&folder)).map(Ok).unwrap_or_else(|| {

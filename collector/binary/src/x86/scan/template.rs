@@ -3,6 +3,7 @@
 use super::{Reference, Scan, Scratch, Usage, has_own_thread_locals};
 use crate::elf::Elf;
 use crate::inlined::Inlined;
+use crate::x86::moves::Move;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use testimpact_schemas::probe::Address;
@@ -59,6 +60,7 @@ impl Subject<'_> {
         let facts = [self.elf.fixed_address, has_own_thread_locals(self.elf), self.inlined.is_some()];
         let size = self.function.end - self.function.start;
         let mut digest = Hasher::default();
+        digest.number((self.elf.bytes_at(self.function.start).len() - code.len()).min(Move::LOOKS_AT) as u64);
         digest.bytes(code).number(facts.iter().fold(size, |number, &fact| number << 1 | u64::from(fact)));
         for variable in self.inlined.iter().flat_map(|inlined| &inlined.variables) {
             digest.number(variable.start as u64).number(variable.end.unwrap_or(variable.start) as u64);
