@@ -1,5 +1,6 @@
 //! The working tree, as the world that records are held against.
 
+use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -21,7 +22,7 @@ pub struct Live<'a> {
     environments: Vec<Arc<Environment>>,
     ids: HashMap<*const Environment, EnvironmentId>,
     /// Many runs record the same paths.
-    digests: RefCell<HashMap<Input, Digest>>,
+    digests: RefCell<FxHashMap<Input, Digest>>,
     pub obeys_ignore: bool,
 }
 
@@ -65,11 +66,11 @@ impl World for Live<'_> {
         let now = if input.is_variable() {
             self.inputs.digest(input, self.environments.get(environment.0 as usize)?, salt)
         } else {
-            *self
-                .digests
-                .borrow_mut()
-                .entry(input.clone())
-                .or_insert_with(|| self.inputs.digest(input, &Environment::new(), salt))
+            let known = self.digests.borrow().get(input).copied();
+            known.unwrap_or_else(|| {
+                let digest = self.inputs.digest(input, &Environment::new(), salt);
+                *self.digests.borrow_mut().entry(input.clone()).or_insert(digest)
+            })
         };
         if now == recorded || (self.obeys_ignore && self.inputs.is_ignored(input)) {
             return None;

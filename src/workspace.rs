@@ -200,7 +200,9 @@ impl Workspace {
         let (current, recorded) = std::thread::scope(|scope| {
             let recorded = scope.spawn(|| {
                 first();
-                self.recorded()
+                // Every choice unpacks the newest run's inputs.
+                let unpack = |it: &Recorded| _ = it.history.tables.values().next_back().map(|run| run.inputs.get());
+                self.recorded().inspect(unpack)
             });
             (self.build(), recorded.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });

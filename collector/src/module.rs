@@ -87,11 +87,11 @@ struct Analysed {
 fn analyse_file(path: &Path, stamp: FileStamp, roots: &Roots, memo: Memo) -> Option<Analysed> {
     let bytes = map_file(&File::open(path).ok()?).ok()?;
     let debug = debug_file(path, &bytes);
-    let mut framework = None;
-    let analysis = rayon::in_place_scope(|scope| {
-        scope.spawn(|_| framework = Framework::detect(loaded_part(&bytes)));
-        crate::surviving(|| analyse(&bytes, debug.as_deref(), roots, &memo).map_err(std::io::Error::other))
-    });
+    // From within the pool, a small program's phases need no other thread.
+    let (analysis, framework) = rayon::join(
+        || crate::surviving(|| analyse(&bytes, debug.as_deref(), roots, &memo).map_err(std::io::Error::other)),
+        || Framework::detect(loaded_part(&bytes)),
+    );
     let analysis = analysis.unwrap_or_else(|error| Analysis::opaque(Digest::of(&bytes[..]), &error.to_string()));
     (FileStamp::of(path) == Some(stamp)).then_some(Analysed { analysis, framework, memo, bytes })
 }
