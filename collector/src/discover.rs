@@ -96,10 +96,10 @@ fn list(suite: &Suite, inputs: &Inputs) -> Result<Option<(Framework, Vec<Listed>
         Err(Unlisted::Failed) => return Ok(None),
         Err(Unlisted::Excessive(cause)) => return Err(CollectorError::Listing { suite: suite.name.clone(), cause }),
     };
-    // The C++ frameworks match names without regard to case, or allow two cases of one name.
+    // The C++ frameworks match names without regard to case or to blanks at their end, or allow two cases of one name.
     let distinct: std::collections::HashSet<_> = cases
         .iter()
-        .map(|it| if framework == Framework::Catch2 { it.name.to_lowercase() } else { it.name.clone() })
+        .map(|it| if framework == Framework::Catch2 { it.name.trim_end().to_lowercase() } else { it.name.clone() })
         .collect();
     let separable = distinct.len() == cases.len() && cases.iter().all(|case| framework.can_single_out(&case.name));
     Ok((separable && (framework.is_rust() || !cases.is_empty())).then_some((framework, cases)))

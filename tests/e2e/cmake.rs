@@ -44,7 +44,7 @@ fn catch2_and_doctest_are_split_into_cases() {
     ) {
         return;
     }
-    let cases = "int one(); int two();\nTEST_CASE(\"first, [odd]\") { CHECK(one() == 1); }\nTEST_CASE(\"second\") { CHECK(two() == 2); }\n";
+    let cases = "int one(); int two();\nTEST_CASE(\"first, [odd]\") { CHECK(one() == 1); }\nTEST_CASE(\"second \") { CHECK(two() == 2); }\n";
     let lists = "cmake_minimum_required(VERSION 3.20)\nproject(p CXX)\nenable_testing()\nforeach(it catch doctest)
         add_executable(${it} ${it}.cpp ${it}_main.cpp numbers.cpp)\nadd_test(NAME ${it} COMMAND ${it})\nendforeach()";
     let project = Project::new(&[
@@ -62,7 +62,7 @@ fn catch2_and_doctest_are_split_into_cases() {
     project.edit("numbers.cpp", "return 1", "return 3");
     assert_eq!(project.selected(), ["first, [odd]"; 2]);
     project.call("run").exits(1).says("0 passed, 2 failed");
-    project.edit("doctest.cpp", "TEST_CASE(\"second\")", "TEST_CASE(\"new\") {}\nTEST_CASE(\"second\")");
+    project.edit("doctest.cpp", "TEST_CASE(\"second \")", "TEST_CASE(\"new\") {}\nTEST_CASE(\"second \")");
     assert!(!project.selected().contains(&"apart".to_owned()));
 }
 

@@ -124,7 +124,7 @@ impl Framework {
             Framework::Libtest | Framework::LibtestMimic => !name.starts_with('-'),
             Framework::GoogleTest => !name.contains([':', '*', '?', '-']),
             Framework::Catch2 => {
-                !name.starts_with(['*', '-', ' ']) && !name.ends_with(['*', ' ']) && !name.starts_with("exclude:")
+                !name.starts_with(['*', '-', ' ']) && !name.trim_end().ends_with('*') && !name.starts_with("exclude:")
             }
             Framework::Doctest => !name.contains(['*', '?']),
         }
