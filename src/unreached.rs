@@ -2,9 +2,11 @@
 
 use crate::workspace::{Current, Workspace};
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use testimpact_collector::{Module, SourceCopies, rust_sources};
 use testimpact_recommender::{MethodChange, changed_methods, methods_where, reached_ids, unreached};
+use testimpact_schemas::file::remove_abandoned;
 use testimpact_schemas::impact::History;
 use testimpact_schemas::labels::Described;
 use testimpact_schemas::report::{ChangeKind, Reason};
@@ -12,12 +14,13 @@ use testimpact_schemas::report::{ChangeKind, Reason};
 /// What has been rebuilt since the last run.
 pub struct Rebuilt<'a> {
     workspace: &'a Workspace,
+    cache: &'a Path,
     modules: Vec<Arc<Module>>,
     sources: SourceCopies,
 }
 
 impl<'a> Rebuilt<'a> {
-    pub fn new(workspace: &'a Workspace, current: &Current) -> Rebuilt<'a> {
+    pub fn new(workspace: &'a Workspace, current: &'a Current) -> Rebuilt<'a> {
         let mut modules = current.inputs.modules.all();
         modules.retain(|module| !module.was_seen(&workspace.configuration));
         let outputs = modules.iter().map(|module| module.path.as_path());
@@ -27,7 +30,7 @@ impl<'a> Rebuilt<'a> {
             &workspace.configuration,
             rust_sources(&current.inputs, outputs.chain(libraries)),
         );
-        Rebuilt { workspace, modules, sources }
+        Rebuilt { workspace, cache: &current.inputs.modules.cache, modules, sources }
     }
 
     /// `blamed` holds the changes that tests are selected for.
@@ -71,9 +74,12 @@ impl<'a> Rebuilt<'a> {
         found.into_iter().collect()
     }
 
-    /// Makes this build the one that later changes are told from.
+    /// Makes this build the one that later changes are told from, and tidies the cache that holds it.
     pub fn mark_seen(&self) {
         self.sources.refresh();
         self.modules.iter().for_each(|module| module.mark_seen(&self.workspace.configuration));
+        if !self.modules.is_empty() {
+            remove_abandoned(self.cache);
+        }
     }
 }

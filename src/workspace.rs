@@ -149,7 +149,7 @@ impl Workspace {
             Stage::Linked => _ = self.load_modules(&[module], &roots, opened),
         };
         std::thread::scope(move |scope| {
-            let reserve = RESERVE.keep();
+            let _reserve = RESERVE.keep();
             (0..Modules::AT_ONCE).for_each(|_| _ = scope.spawn(move || std::iter::from_fn(next).for_each(follow)));
             let tell = |stage, module, roots| _ = told.send((stage, module, roots));
             let built = self.project.build(options, &self.settings, &tell);
@@ -158,9 +158,7 @@ impl Workspace {
             if built.suites.is_empty() && self.project.system == System::Custom {
                 Known::add_collected_suites(self, &mut built);
             }
-            let current = self.analyse(built, started, opened);
-            drop(reserve);
-            current
+            self.analyse(built, started, opened)
         })
     }
 

@@ -153,7 +153,6 @@ impl Module {
             _ = file::write(&analysis_path(&cache), &cached, Durability::Cache);
             notes::write(&cache, maker, memo);
             drop(bytes);
-            cache.parent().into_iter().for_each(file::remove_abandoned);
         };
         *crate::locked(&self.saving) = std::thread::Builder::new().spawn(write).ok();
         analysis

@@ -6,12 +6,11 @@ use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
-use testimpact_schemas::probe::PAGE;
+use testimpact_schemas::probe::{HUGE_PAGE, PAGE};
 
 /// Smaller allocations are left to the system.
 const BLOCK: usize = 32 << 10;
 const LIMIT: usize = 256 << 20;
-const HUGE_PAGE: usize = 2 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Block {

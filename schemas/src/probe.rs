@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use std::ops::{Add, Sub};
 
 pub const PAGE: u64 = 4096;
+pub const HUGE_PAGE: usize = 2 << 20;
 
 pub fn page_floor(number: u64) -> u64 {
     number & !(PAGE - 1)

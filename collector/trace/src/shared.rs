@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
-use testimpact_schemas::probe::ProbeLayout;
+use testimpact_schemas::probe::{HUGE_PAGE, ProbeLayout};
 
 fn memory_file(name: &str, length: u64) -> io::Result<File> {
     let file = File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
@@ -15,8 +15,6 @@ fn memory_file(name: &str, length: u64) -> io::Result<File> {
     rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK)?;
     Ok(file)
 }
-
-const HUGE_PAGE: usize = 2 << 20;
 
 /// Backs an empty file with a huge page at `offset`. A process maps and unmaps it in batches, as it does a program's own
 /// file.
